@@ -1,0 +1,1 @@
+//! The rankwire command: a preflight for a cluster's bootstrap network.

@@ -1,0 +1,1 @@
+//! Picks the network interface and address for a job, and says why.

@@ -1,0 +1,1 @@
+//! A connection manager for collective libraries that no peer can wedge.

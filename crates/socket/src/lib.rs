@@ -1,0 +1,1 @@
+//! Typed sockets with a keyed handshake, poll-based progress and diagnosed failures.
