@@ -1,0 +1,4 @@
+//! Tests against real libraries and launchers, one module a peer. `tests/run` installs them.
+#![allow(clippy::unwrap_used, reason = "a test's helpers may panic as the test does")]
+
+mod nccl_peer;

@@ -1,0 +1,78 @@
+//! The command and the C libraries, built from the sources as they are now.
+//!
+//! Cargo gives a test neither another package's binary nor a C library, so the first call asks it
+//! for them. Tests get the debug build, and benchmarks the release build.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+static BINARIES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| build("--bins"));
+static LIBRARIES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| build("--lib"));
+
+/// The `rankwire` command.
+pub fn command() -> &'static Path {
+    find(&BINARIES, "rankwire")
+}
+
+/// `librankwire.so`.
+pub fn shared_library() -> &'static Path {
+    find(&LIBRARIES, "librankwire.so")
+}
+
+/// `librankwire.a`.
+pub fn static_library() -> &'static Path {
+    find(&LIBRARIES, "librankwire.a")
+}
+
+/// Cargo, at the top of the repository, as if typed there.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(crate::repository());
+    // Cargo sets these for a running test. Build scripts watch them, and would run again.
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|name| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        }) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+fn build(targets: &str) -> Vec<PathBuf> {
+    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+    let output = cargo()
+        .args([
+            "build",
+            targets,
+            "--profile",
+            profile,
+            "--message-format",
+            "json-render-diagnostics",
+        ])
+        .output()
+        .expect("cargo starts");
+    assert!(
+        output.status.success(),
+        "cargo build failed:\n{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<Value>()
+        .filter_map(|message| {
+            serde_json::from_value::<Vec<PathBuf>>(message.ok()?["filenames"].take()).ok()
+        })
+        .flatten()
+        .collect()
+}
+
+fn find<'a>(files: &'a [PathBuf], name: &str) -> &'a Path {
+    files
+        .iter()
+        .find(|file| file.ends_with(name))
+        .unwrap_or_else(|| panic!("cargo built no {name}"))
+}

@@ -1,0 +1,34 @@
+//! The kit that rankwire's tests and benchmarks stand on: a network lab, processes with time
+//! limits, and the paths of fresh builds and real peers.
+//!
+//! Nothing here returns an error. A step that fails panics, and says what it was doing.
+//!
+//! ```no_run
+//! use rankwire_tests::{Job, Lab};
+//!
+//! let lab = Lab::new();
+//! let hosts = lab.cluster(2);
+//! hosts[0].filter("input", "tcp dport 29500 drop");
+//! let ranks = Job::check(&hosts, 1, "--root 10.0.0.1:29500 --timeout 1").run();
+//! ranks[1].assert_cause("no-answer").assert_mentions("10.0.0.1:29500");
+//! ```
+
+pub mod built;
+mod lab;
+pub mod peers;
+mod process;
+mod wait;
+
+use std::path::Path;
+
+pub use lab::{Host, Lab, Nic, Switch};
+pub use nix::sys::signal::Signal;
+pub use process::{JOB_KEY, Job, Outcome, Process, Program, RunningJob, rankwire};
+pub use wait::{TIME_LIMIT, wait_until};
+
+/// The top folder of the repository.
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("this package is a folder of the repository")
+}

@@ -1,0 +1,26 @@
+//! The real libraries and launchers that `tests/install` puts in `.peers/`.
+
+use std::path::PathBuf;
+
+use crate::{Program, repository};
+
+/// A file of a peer, such as `path("python", "bin/torchrun")`. Panics if it is not installed.
+#[track_caller]
+pub fn path(peer: &str, file: &str) -> PathBuf {
+    let path = repository().join(".peers").join(peer).join(file);
+    assert!(path.exists(), "{} is missing: run `tests/install {peer}`", path.display());
+    path
+}
+
+/// NVIDIA's `libnccl.so.2`.
+pub fn nccl_library() -> PathBuf {
+    path("nccl", "nvidia/nccl/lib/libnccl.so.2")
+}
+
+/// The real NCCL's selector, sockets and bootstrap as a command: see `tests/peers/nccl_peer.py`.
+pub fn nccl(words: &str) -> Program {
+    Program::new("python3")
+        .arg(repository().join("tests/peers/nccl_peer.py"))
+        .arg(nccl_library())
+        .words(words)
+}
