@@ -1,6 +1,7 @@
 //! The real libraries and launchers that `tests/install` puts in `.peers/`.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use crate::{Program, repository};
 
@@ -23,4 +24,13 @@ pub fn nccl(words: &str) -> Program {
         .arg(repository().join("tests/peers/nccl_peer.py"))
         .arg(nccl_library())
         .words(words)
+}
+
+/// Runs `tests/install` for these peers, as a benchmark does for itself. Tests leave that to `tests/run`.
+pub fn install(peers: &[&str]) {
+    let status = Command::new(repository().join("tests/install"))
+        .args(peers)
+        .status()
+        .expect("tests/install starts");
+    assert!(status.success(), "cannot install {}", peers.join(", "));
 }
