@@ -2,3 +2,4 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic as the test does")]
 
 mod nccl_peer;
+mod slurm_peer;

@@ -88,7 +88,10 @@ impl Process {
         };
         let line = || find(self.stdout()).or_else(|| find(self.stderr()));
         holds_in_time(|| line().is_some() || !self.is_running());
-        line().unwrap_or_else(|| panic!("no line with {text:?} from {}", self.output_so_far()))
+        let Some(line) = line() else {
+            panic!("no line with {text:?} from {}", self.output_so_far())
+        };
+        line
     }
 
     /// Waits for its end, within [`TIME_LIMIT`].

@@ -1,9 +1,12 @@
 //! The real libraries and launchers that `tests/install` puts in `.peers/`.
 
+mod slurm;
+
 use std::path::PathBuf;
 use std::process::Command;
 
 use crate::{Program, repository};
+pub use slurm::Slurm;
 
 /// A file of a peer, such as `path("python", "bin/torchrun")`. Panics if it is not installed.
 #[track_caller]
