@@ -4,10 +4,18 @@
 //! come out. The sockets, the simulator and the fuzzers all run this same code.
 #![forbid(unsafe_code)]
 
+mod endpoint;
 pub mod error;
+pub mod handshake;
+pub mod judge;
+mod key;
 mod rank_set;
+mod socket_type;
 mod text;
 
+pub use endpoint::Endpoint;
 pub use error::{Cause, Error, Result};
+pub use key::JobKey;
 pub use rank_set::RankSet;
+pub use socket_type::SocketType;
 pub use text::printable;

@@ -1,0 +1,177 @@
+//! The health of an established link.
+
+use std::time::Duration;
+
+use super::errno::{
+    ECONNABORTED, ECONNRESET, EHOSTDOWN, EHOSTUNREACH, ENETDOWN, ENETUNREACH, ENOTCONN, EPIPE,
+    ETIMEDOUT,
+};
+use super::{counted, errno_name, seconds};
+use crate::error::Party;
+use crate::{Cause, Error};
+
+/// Any path carries segments of this size, so their loss says nothing about the MTU.
+const SMALL_SEGMENT: u64 = 536;
+/// Longer than any round trip: a probe that is this old has not been answered.
+const ANSWER_TIME: Duration = Duration::from_millis(500);
+
+/// What `TCP_INFO` shows of a link at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LinkSample {
+    /// Segments received, keepalives included.
+    pub segments_in: u32,
+    /// How long ago data or an acknowledgement last came.
+    pub heard_ago: Duration,
+    /// Bytes that the peer has acknowledged.
+    pub bytes_acked: u64,
+    /// Bytes sent and not acknowledged.
+    pub bytes_in_flight: u64,
+    /// Retransmissions of the oldest segment in flight.
+    pub retransmits: u8,
+    /// Keepalives or window probes that have no answer yet.
+    pub probes: u8,
+    /// Whether data is waiting because the peer's receive window is shut.
+    pub window_shut: bool,
+    /// The path MTU in use.
+    pub mtu: u32,
+}
+
+/// The state of a link that has not failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LinkHealth {
+    /// How long the peer's kernel has been silent. An idle link is heard from at each keepalive.
+    pub silent_for: Duration,
+    /// Whether something that we sent has gone unanswered.
+    pub unanswered: bool,
+    /// The peer's kernel answers but its process does not read: it is stopped or busy.
+    pub peer_not_reading: bool,
+}
+
+/// Follows samples of one link, and tells a stopped peer from a lost link from an MTU black hole.
+///
+/// Times are durations since any fixed moment.
+#[derive(Clone, Debug, Default)]
+pub struct LinkWatch {
+    last: Option<(LinkSample, Duration)>,
+    silent_for: Duration,
+    unanswered_since: Option<Duration>,
+    stall: Option<Stall>,
+}
+
+/// A stretch of retransmissions in which nothing was acknowledged.
+#[derive(Clone, Copy, Debug)]
+struct Stall {
+    since: Duration,
+    /// The retransmission count when the peer was first heard from during the stall.
+    heard_at: Option<u8>,
+    /// It was heard from both before and after two more retransmissions, so it was no outage.
+    selective: bool,
+}
+
+impl LinkWatch {
+    /// Takes a sample. Fails once a call that has `waited` has seen `timeout` of trouble.
+    pub fn observe(
+        &mut self,
+        sample: LinkSample,
+        now: Duration,
+        waited: Duration,
+        timeout: Duration,
+        peer: impl FnOnce() -> Party,
+    ) -> Result<LinkHealth, Error> {
+        let last = self.last.replace((sample, now));
+        let heard = last.is_some_and(|(last, _)| last.segments_in != sample.segments_in);
+        let gap = last.map_or(Duration::MAX, |(_, at)| now.saturating_sub(at));
+        let at_most = if heard { gap } else { self.silent_for.saturating_add(gap) };
+        self.silent_for = sample.heard_ago.min(at_most);
+
+        let asking = sample.retransmits > 0 || sample.probes > 0;
+        let since = self.unanswered_since.filter(|_| !heard).unwrap_or(now);
+        self.unanswered_since = asking.then_some(since);
+        let unanswered = asking && now.saturating_sub(since) >= ANSWER_TIME;
+
+        let acked = last.is_none_or(|(last, _)| last.bytes_acked != sample.bytes_acked);
+        self.follow_stall(&sample, now, heard, acked);
+
+        if waited >= timeout && unanswered && self.silent_for >= timeout {
+            return Err(self.lost(&sample, peer()));
+        }
+        if let Some(stall) = self.stall.filter(|stall| stall.selective)
+            && waited.min(now.saturating_sub(stall.since)) >= timeout
+            && self.silent_for < timeout
+        {
+            return Err(black_hole(&sample, now.saturating_sub(stall.since), peer()));
+        }
+        let peer_not_reading = sample.window_shut && !unanswered;
+        Ok(LinkHealth { silent_for: self.silent_for, unanswered, peer_not_reading })
+    }
+
+    fn follow_stall(&mut self, sample: &LinkSample, now: Duration, heard: bool, acked: bool) {
+        let stalled =
+            sample.retransmits > 0 && sample.bytes_in_flight > SMALL_SEGMENT && !sample.window_shut;
+        match &mut self.stall {
+            Some(stall) if stalled && !acked => {
+                if heard {
+                    let first = *stall.heard_at.get_or_insert(sample.retransmits);
+                    stall.selective |= sample.retransmits > first;
+                }
+            }
+            stall => {
+                *stall = stalled.then_some(Stall { since: now, heard_at: None, selective: false });
+            }
+        }
+    }
+
+    fn lost(&self, sample: &LinkSample, peer: Party) -> Error {
+        let asked = match sample.retransmits {
+            0 => counted(sample.probes, "probe"),
+            retransmits => counted(retransmits, "retransmission"),
+        };
+        let mut error = link_lost(peer).with_note(format!(
+            "its kernel has sent nothing for {}, and {asked} got no answer",
+            seconds(self.silent_for)
+        ));
+        error.evidence.elapsed = Some(self.silent_for);
+        error
+    }
+}
+
+/// What it means that a read or a write failed with `errno`.
+pub fn judge_broken_link(errno: i32, peer: Party) -> Error {
+    let name = errno_name(errno);
+    let mut error = match errno {
+        ECONNRESET | EPIPE | ECONNABORTED | ENOTCONN => {
+            Error::new(Cause::PeerExited, format!("the connection to {peer} was reset"))
+                .with_peer(peer)
+                .with_likely("that process exited, was killed, or closed the connection")
+                .with_advice("look at its log, and at `dmesg` on its host for the OOM killer")
+        }
+        ETIMEDOUT | EHOSTUNREACH | EHOSTDOWN | ENETUNREACH | ENETDOWN => link_lost(peer),
+        _ => Error::new(Cause::System, format!("the connection to {peer} failed")).with_peer(peer),
+    };
+    error.evidence.errno = Some(errno);
+    error.with_note(format!("the socket reported {name}"))
+}
+
+fn link_lost(peer: Party) -> Error {
+    Error::new(Cause::LinkLost, format!("the link to {peer} is lost"))
+        .with_peer(peer)
+        .with_likely("that host lost power or hung, or the network between the two is down; a process that is only stopped or dead would still be answered for by its kernel")
+        .with_advice("check that host, its NIC and its switch port; RANKWIRE_LINK_TIMEOUT sets how long an outage may last")
+}
+
+fn black_hole(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {
+    let summary = format!("large packets to {peer} vanish, while small ones pass");
+    let mut error = Error::new(Cause::MtuBlackHole, summary)
+        .with_peer(peer)
+        .with_note(format!(
+            "the MTU in use is {}; {} bytes have gone unacknowledged for {} and {}, while its kernel keeps talking",
+            sample.mtu,
+            sample.bytes_in_flight,
+            seconds(stalled_for),
+            counted(sample.retransmits, "retransmission"),
+        ))
+        .with_likely("a switch, tunnel or host on the path has a smaller MTU, and no ICMP says so")
+        .with_advice("give the whole path one MTU (`ping -M do -s SIZE` finds it), or set net.ipv4.tcp_mtu_probing=1");
+    error.evidence.elapsed = Some(stalled_for);
+    error
+}
