@@ -1,0 +1,55 @@
+//! Watching a link while a call waits on it.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rankwire_proto::Result;
+use rankwire_proto::judge::{LinkHealth, LinkSample, LinkWatch};
+
+use super::Connection;
+use crate::options::keep_alive;
+use crate::sys::info::{tcp_info, unacknowledged_bytes};
+
+#[derive(Debug)]
+pub(super) struct Watch {
+    epoch: Instant,
+    state: LinkWatch,
+}
+
+impl Connection {
+    /// Asks the kernel how the link is. Call it about once a second while something waits on this
+    /// connection, as it has since `waiting_since`.
+    ///
+    /// It fails with `link-lost` or `mtu-black-hole` once both the wait and the trouble have lasted
+    /// for the link timeout. A peer that is only stopped or slow never fails it, and nor does a Unix
+    /// socket. The connection stays usable.
+    pub fn check_link(&mut self, now: Instant, waiting_since: Instant) -> Result<LinkHealth> {
+        let Some(sample) = self.sample() else { return Ok(LinkHealth::default()) };
+        let mut watch = self.watch.take().unwrap_or_else(|| {
+            // Until now the accepting end's keepalives were enough, and a dial saved four calls.
+            let _ = keep_alive(&self.stream.socket(), self.link_timeout);
+            Box::new(Watch { epoch: now, state: LinkWatch::default() })
+        });
+        let (now, waited) = (now - watch.epoch, now - waiting_since);
+        let health =
+            watch.state.observe(sample, now, waited, self.link_timeout, || self.peer_party());
+        self.watch = Some(watch);
+        health.map_err(|error| error.with_local(self.local_party()))
+    }
+
+    fn sample(&self) -> Option<LinkSample> {
+        let info = self.peer_addr.and_then(|_| tcp_info(self.as_fd()))?;
+        let queued = if info.unacked > 0 { unacknowledged_bytes(self.as_fd()) } else { 0 };
+        let heard_ms = info.last_ack_recv_ms.min(info.last_data_recv_ms);
+        Some(LinkSample {
+            segments_in: info.segs_in,
+            heard_ago: Duration::from_millis(heard_ms.into()),
+            bytes_acked: info.bytes_acked,
+            bytes_in_flight: queued.saturating_sub(info.notsent_bytes.into()),
+            retransmits: info.retransmits,
+            probes: info.probes,
+            window_shut: info.unacked == 0 && info.notsent_bytes > 0,
+            mtu: info.pmtu,
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! One socket's way from `connect` to the listener's reply.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::poll::PollFlags;
+use nix::sys::socket::{setsockopt, sockopt};
+use rankwire_proto::handshake::{Dialled, Dialling, MAX_MESSAGE_LEN, Message, Refusal};
+use rankwire_proto::judge::Outcome;
+use socket2::Domain;
+
+use super::target::{Place, Target};
+use crate::deadline::Awaited;
+use crate::failure::{errno, would_block};
+use crate::stream::{Stream, canonical, unix_address};
+use crate::sys::fork::descriptor_limit;
+use crate::sys::info::{defer_port_choice, take_icmp, tcp_info};
+use crate::{DialOptions, Event, host, random_bytes};
+
+#[derive(Debug)]
+pub(super) struct Attempt {
+    pub(super) stream: Stream,
+    pub(super) started: Instant,
+    /// The index of its path.
+    pub(super) path: usize,
+    address: Option<SocketAddr>,
+    handshake: Dialling,
+    /// It has connected, and the hello has gone.
+    pub(super) greeted: bool,
+}
+
+/// Where an attempt stands.
+pub(super) enum Step {
+    Waiting,
+    /// With the proof to send, unless the dialect has none.
+    Won(Option<Message>),
+    Lost(Outcome),
+    /// The right listener has said no.
+    Denied(Refusal),
+}
+
+impl Attempt {
+    pub(super) fn start(
+        target: &Target,
+        path: usize,
+        options: &DialOptions,
+        now: Instant,
+    ) -> Result<Self, Outcome> {
+        let stream = connect(target, options).map_err(|error| match errno(&error) {
+            libc::EMFILE | libc::ENFILE => Outcome::NoDescriptor(descriptor_limit()),
+            libc::EADDRNOTAVAIL | libc::EADDRINUSE if has_source(target) => {
+                Outcome::NoPort(host::ephemeral_ports())
+            }
+            errno => Outcome::Local(errno),
+        })?;
+        let address = target.address();
+        if let Some(uid) =
+            (options.same_user && address.is_none()).then(|| stream.other_user()).flatten()
+        {
+            return Err(Outcome::Refused(Refusal::User(uid)));
+        }
+        let encrypt = address.is_some() && options.credentials.is_encrypted();
+        let ids = (options.caller, options.wanted);
+        let handshake =
+            Dialling::new(&options.credentials, options.socket_type, ids, encrypt, random_bytes());
+        Ok(Self { stream, started: now, path, address, handshake, greeted: false })
+    }
+
+    /// With no event it tries the hello: within a host, the connection is up when `connect` returns.
+    pub(super) fn advance(&mut self, event: Option<&Event>) -> Step {
+        if !self.greeted {
+            return self.greet(event);
+        }
+        let Some(event) = event.filter(|event| event.is_readable()) else { return Step::Waiting };
+        loop {
+            let mut room = [0; MAX_MESSAGE_LEN];
+            let dialled = match self.stream.receive(&mut room[..self.handshake.wanted()]) {
+                Err(error) if would_block(&error) => return Step::Waiting,
+                Err(error) if errno(&error) != libc::ECONNRESET => {
+                    return self.failed(errno(&error));
+                }
+                Ok([]) | Err(_) => return Step::Lost(self.hung_up()),
+                Ok(bytes) => self.handshake.receive(bytes),
+            };
+            match dialled {
+                Some(dialled) => return self.conclude(dialled),
+                None if event.is_closed() => {}
+                None => return Step::Waiting,
+            }
+        }
+    }
+
+    fn greet(&mut self, event: Option<&Event>) -> Step {
+        if event.is_some_and(|event| event.flags().contains(PollFlags::POLLERR)) {
+            // SO_ERROR goes first, because reading the error queue resets it.
+            let error = self.stream.socket().take_error().unwrap_or_else(Some);
+            match (error.as_ref().map(errno), take_icmp(self.stream.as_fd())) {
+                (None, None) => {}
+                (errno, icmp) => {
+                    let errno = errno.unwrap_or(libc::EHOSTUNREACH);
+                    return Step::Lost(Outcome::Failed { errno, icmp });
+                }
+            }
+        }
+        match self.stream.send_whole(self.handshake.hello()) {
+            Ok(()) => self.greeted = true,
+            Err(error) if would_block(&error) => return Step::Waiting,
+            Err(error) => return self.failed(errno(&error)),
+        }
+        match self.handshake.wanted() {
+            0 if self.is_self_connected() => Step::Lost(Outcome::SelfConnect),
+            0 => self.won(None),
+            // A server that speaks first has already used up this event.
+            _ => self.advance(event),
+        }
+    }
+
+    fn conclude(&mut self, dialled: Dialled) -> Step {
+        Step::Lost(match dialled {
+            Dialled::Accepted(proof) => return self.won(Some(proof)),
+            Dialled::Refused { refusal, proof: Some(proof) } => {
+                let _ = self.stream.send_whole(&proof);
+                if refusal.is_final() {
+                    return Step::Denied(refusal);
+                }
+                Outcome::Refused(refusal)
+            }
+            Dialled::Refused { refusal, proof: None } => Outcome::Refused(refusal),
+            Dialled::Unproven => Outcome::Unproven,
+            Dialled::Echo if self.is_self_connected() => Outcome::SelfConnect,
+            Dialled::Echo => Outcome::Echo,
+            Dialled::Foreign(bytes) => Outcome::Foreign(bytes.to_vec()),
+        })
+    }
+
+    fn won(&mut self, proof: Option<Message>) -> Step {
+        let settled = match self.address {
+            // Left on, it would turn any passing ICMP error into a broken connection.
+            Some(SocketAddr::V6(_)) => setsockopt(&self.stream, sockopt::Ipv6RecvErr, &false),
+            _ => Ok(()),
+        };
+        settled.map_or_else(|errno| self.failed(errno as i32), |()| Step::Won(proof))
+    }
+
+    fn failed(&self, errno: i32) -> Step {
+        Step::Lost(match errno {
+            libc::EPIPE | libc::ECONNRESET => Outcome::Closed,
+            errno => Outcome::Failed {
+                errno,
+                icmp: self.address.and_then(|_| take_icmp(self.stream.as_fd())),
+            },
+        })
+    }
+
+    fn hung_up(&self) -> Outcome {
+        match self.handshake.received() {
+            [] => Outcome::Closed,
+            bytes => Outcome::Foreign(bytes.to_vec()),
+        }
+    }
+
+    /// If so, it is also set to close with a reset, so that the real listener can have the port.
+    fn is_self_connected(&self) -> bool {
+        let socket = self.stream.socket();
+        let local = self.address.and_then(|_| canonical(&socket.local_addr().ok()?));
+        let is_self = local.is_some() && local == self.address;
+        if is_self {
+            let _ = socket.set_linger(Some(Duration::ZERO));
+        }
+        is_self
+    }
+
+    /// Closes a socket that lost the race. If it has connected, the hello tells the listener that
+    /// it was no stranger.
+    pub(super) fn withdraw(self) {
+        if !self.greeted && self.handshake.wanted() > 0 {
+            let _ = self.stream.send_whole(self.handshake.hello());
+        }
+    }
+
+    /// Where an attempt that has connected stands.
+    pub(super) fn standing(&self) -> Option<Outcome> {
+        self.greeted.then(|| match self.handshake.received() {
+            [] => {
+                let acknowledged = tcp_info(self.stream.as_fd()).is_none_or(|tcp| tcp.unacked == 0);
+                Outcome::Mute { acknowledged }
+            }
+            bytes => Outcome::Foreign(bytes.to_vec()),
+        })
+    }
+
+    pub(super) fn unanswered_syns(&self) -> u32 {
+        if self.greeted { 0 } else { tcp_info(self.stream.as_fd()).map_or(1, |tcp| tcp.segs_out) }
+    }
+
+    pub(super) fn awaited(&self, slot: u16) -> Awaited<'_> {
+        self.stream.awaited(slot, if self.greeted { PollFlags::POLLIN } else { PollFlags::POLLOUT })
+    }
+}
+
+fn connect(target: &Target, options: &DialOptions) -> io::Result<Stream> {
+    let address = match &target.place {
+        Place::Tcp(address) => *address,
+        Place::Unix(name) => {
+            let stream = Stream::open(Domain::UNIX)?;
+            return stream.socket().connect(&unix_address(name)?).map(|()| stream);
+        }
+        Place::Name(..) => return Err(io::ErrorKind::InvalidInput.into()),
+    };
+    let stream = Stream::open(Domain::for_address(address))?;
+    let socket = stream.socket();
+    options.tuning.apply(&socket)?;
+    // The source port that we draw may be the very port that a root is about to listen on.
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        setsockopt(&stream, sockopt::Ipv6RecvErr, &true)?;
+    }
+    if let Some(device) = &target.device {
+        socket.bind_device(Some(device.as_bytes()))?;
+    }
+    if let Some(source) = target.source.filter(|source| source.is_ipv6() == address.is_ipv6()) {
+        defer_port_choice(stream.as_fd());
+        socket.bind(&host::own_address(source, 0).into())?;
+    }
+    match socket.connect(&address.into()) {
+        Err(error) if errno(&error) != libc::EINPROGRESS => Err(error),
+        _ => Ok(stream),
+    }
+}
+
+/// EADDRNOTAVAIL means no port only if this host does have an address to send from.
+fn has_source(target: &Target) -> bool {
+    let route = |address| host::route(address, target.source, target.device.as_deref());
+    target.address().is_some_and(|address| route(address).source.is_some())
+}

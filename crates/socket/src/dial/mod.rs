@@ -1,0 +1,170 @@
+//! A dial in progress: several targets and sockets raced to one connection.
+
+mod attempt;
+mod diagnose;
+mod path;
+mod race;
+mod resolve;
+mod target;
+
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use nix::poll::PollFlags;
+use rankwire_proto::handshake::Credentials;
+use rankwire_proto::{Endpoint, Error, Result, SocketType};
+use slab::Slab;
+
+use self::attempt::Attempt;
+use self::path::Path;
+use self::resolve::Lookup;
+pub use self::target::Target;
+use crate::deadline::Awaited;
+use crate::poller::Registration;
+use crate::{Connection, Deadline, DialOptions, Event, Generation, Poller, os_error};
+
+/// The slot of name lookups. Attempts have the others.
+const LOOKUPS: u16 = u16::MAX;
+/// Each target may have two sockets open, and each of those needs a slot.
+const MAX_TARGETS: usize = 4096;
+
+/// Connects to one listener, by whichever of its targets first passes the handshake.
+///
+/// Targets start in order of preference, each when the one before has failed or had its head
+/// start. Every attempt has a fresh socket. The dial has no time limit of its own: at yours, take
+/// the [`diagnosis`](Self::diagnosis) and drop it.
+///
+/// In an event loop: [`register`](Self::register) it, and call [`advance`](Self::advance) once
+/// straight away, for each event with its key, and at its [`deadline`](Self::deadline).
+#[derive(Debug)]
+pub struct Dial {
+    options: DialOptions,
+    registration: Option<Registration>,
+    paths: Vec<Path>,
+    attempts: Slab<Attempt>,
+    /// Each with the index of its path.
+    lookups: Vec<(usize, Lookup)>,
+    /// When the next path that has not started may do so.
+    next_start: Instant,
+    started: Instant,
+    generation: Generation,
+    finding: Option<Error>,
+    is_over: bool,
+}
+
+impl Dial {
+    /// A dial that has opened no socket yet.
+    pub fn new(targets: impl IntoIterator<Item = Target>, options: &DialOptions) -> Self {
+        let now = Instant::now();
+        let mut dial = Self {
+            options: options.clone(),
+            registration: None,
+            paths: Vec::with_capacity(1),
+            attempts: Slab::with_capacity(1),
+            lookups: Vec::new(),
+            next_start: now,
+            started: now,
+            generation: Generation::current(),
+            finding: None,
+            is_over: false,
+        };
+        targets.into_iter().for_each(|target| dial.add_target(target));
+        dial
+    }
+
+    /// A dial to the listener that made `endpoint`, with the default options.
+    pub fn to_endpoint(endpoint: &Endpoint, socket_type: SocketType) -> Self {
+        let options = DialOptions::new(Credentials::keyed(endpoint.key.clone()), socket_type);
+        let targets = endpoint.addresses.iter().copied().map(Target::tcp);
+        Self::new(targets, &DialOptions { wanted: endpoint.id, ..options })
+    }
+
+    /// Adds a target after the others, unless the dial has it already. This may move the deadline.
+    pub fn add_target(&mut self, target: Target) {
+        self.add_paths(target, None);
+    }
+
+    fn add_paths(&mut self, target: Target, name: Option<&str>) {
+        for target in target.on_each_link() {
+            let is_same = |path: &Path| {
+                (&path.target.place, &path.target.device) == (&target.place, &target.device)
+            };
+            if self.paths.len() < MAX_TARGETS && !self.paths.iter().any(is_same) {
+                self.paths.push(Path::new(target, name.map(String::from)));
+            }
+        }
+    }
+
+    /// Has `poller` report this dial's sockets under `key`. The connection inherits both.
+    pub fn register(&mut self, poller: &Poller, key: u64) -> Result<()> {
+        let to = &*self.registration.insert(Registration::new(poller, key)?);
+        let mut attempts = self.attempts.iter_mut();
+        attempts
+            .try_for_each(|(slot, attempt)| attempt.stream.register(Some(to), slot as u16))
+            .map_err(|error| os_error("register a dial", error))?;
+        // A lookup that this poller has already is reported all the same.
+        self.lookups.iter().for_each(|(_, lookup)| drop(to.add(lookup.as_fd(), LOOKUPS, false)));
+        Ok(())
+    }
+
+    /// Acts on `event`, if there is one, and on whatever is due by `now`. It never blocks.
+    ///
+    /// The dial is over once this gives the connection, or fails: the listener has proven the key
+    /// and refused for good, or [`Retry`](crate::Retry) allows no more attempts.
+    pub fn advance(&mut self, event: Option<&Event>, now: Instant) -> Result<Option<Connection>> {
+        if self.generation.is_inherited() {
+            return Err(os_error("go on with the dial", nix::Error::EBADF));
+        }
+        if self.is_over {
+            return Err(Error::invalid("this dial is over"));
+        }
+        let result = self.race(event, now);
+        if !matches!(result, Ok(None)) {
+            self.is_over = true;
+            self.attempts.drain().for_each(Attempt::withdraw);
+            self.lookups.clear();
+        }
+        result
+    }
+
+    /// When to call [`advance`](Self::advance) even if no event comes.
+    pub fn deadline(&self) -> Option<Instant> {
+        let due = |path: &Path| path.started.map_or(Some(self.next_start), |_| path.due);
+        self.paths.iter().filter(|_| !self.is_over).filter_map(due).min()
+    }
+
+    /// The `route-mismatch` finding, if a plain target won over one [`via`](Target::via) a device.
+    pub fn take_finding(&mut self) -> Option<Error> {
+        self.finding.take()
+    }
+
+    /// Waits for the connection. At the deadline the error is the [`diagnosis`](Self::diagnosis).
+    pub fn connect(&mut self, deadline: &Deadline) -> Result<Connection> {
+        self.progress(deadline)?.ok_or_else(|| self.diagnosis(Instant::now()))
+    }
+
+    /// Like [`connect`](Self::connect), but gives `None` at the deadline, and can be called again.
+    /// With [`Deadline::now`] it never blocks.
+    pub fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
+        deadline.check_cancel()?;
+        let (mut events, mut has_slept) = (Vec::new(), false);
+        loop {
+            let now = Instant::now();
+            for event in events.iter().map(Some).chain([None]) {
+                if let Some(mut connection) = self.advance(event, now)? {
+                    return connection.flush().map(|_| Some(connection));
+                }
+            }
+            if has_slept && deadline.has_passed(now) {
+                return Ok(None);
+            }
+            let attempts = self.attempts.iter().map(|(slot, attempt)| attempt.awaited(slot as u16));
+            let lookups = self.lookups.iter().map(|(_, lookup)| Awaited {
+                fd: lookup.as_fd(),
+                slot: LOOKUPS,
+                flags: PollFlags::POLLIN,
+            });
+            (events, has_slept) = (deadline.sleep(attempts.chain(lookups), self.deadline())?, true);
+        }
+    }
+}

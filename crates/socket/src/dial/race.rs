@@ -1,0 +1,235 @@
+//! Starting, racing and retrying a dial's attempts.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rankwire_proto::Result;
+use rankwire_proto::handshake::{Caller, Message};
+use rankwire_proto::judge::Outcome;
+
+use super::attempt::{Attempt, Step};
+use super::path::REPLY_PATIENCE;
+use super::resolve::Lookup;
+use super::target::{Place, Target};
+use super::{Dial, LOOKUPS};
+use crate::failure::errno;
+use crate::options::keep_alive;
+use crate::{Connection, Event};
+
+/// The older of two sockets is kept this long, because ARP gives its verdict only after 3 s.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(5);
+/// How long the next target waits for one that has connected and not yet been answered.
+const REPLY_HEAD_START: Duration = Duration::from_millis(500);
+
+type Progress = Result<Option<Connection>>;
+
+impl Dial {
+    pub(super) fn race(&mut self, event: Option<&Event>, now: Instant) -> Progress {
+        if let Some(event) = event
+            && let Some(connection) = self.advance_attempt(event.slot().into(), Some(event), now)?
+        {
+            return Ok(Some(connection));
+        }
+        self.collect_lookups(now);
+        for index in 0..self.paths.len() {
+            let path = &self.paths[index];
+            let is_due = match path.started {
+                Some(_) => path.due.is_some_and(|due| due <= now),
+                None => {
+                    self.next_start <= now
+                        || path.target.abreast
+                            && self.paths[..index].iter().all(|p| p.started.is_some())
+                }
+            };
+            if is_due && let Some(connection) = self.try_path(index, now)? {
+                return Ok(Some(connection));
+            }
+        }
+        let is_spent = self.attempts.is_empty() && self.paths.iter().all(|path| path.given_up);
+        if is_spent { Err(self.diagnosis(now)) } else { Ok(None) }
+    }
+
+    fn try_path(&mut self, index: usize, now: Instant) -> Progress {
+        let path = &mut self.paths[index];
+        if path.started.is_none() {
+            path.started = Some(now);
+            self.next_start = now + path.head_start();
+        }
+        path.due = None;
+        if let Place::Name(host, port) = &path.target.place {
+            path.evidence.attempts += 1;
+            let lookup = Lookup::start(host, *port);
+            self.await_lookup(index, lookup, now);
+            return Ok(None);
+        }
+        if let Some(connection) = self.make_room(index, now)? {
+            return Ok(Some(connection));
+        }
+        let path = &mut self.paths[index];
+        if path.due.is_some() || path.given_up {
+            return Ok(None);
+        }
+        path.evidence.attempts += 1;
+        match Attempt::start(&path.target, index, &self.options, now) {
+            Ok(attempt) => {
+                let slot = self.attempts.insert(attempt);
+                self.advance_attempt(slot, None, now)
+            }
+            Err(outcome) => {
+                self.fail(index, outcome, now);
+                Ok(None)
+            }
+        }
+    }
+
+    /// Leaves a path with at most one socket. A timer can come due while this process is off the
+    /// CPU, so each is first asked whether it has got further, which reschedules the path.
+    fn make_room(&mut self, index: usize, now: Instant) -> Progress {
+        let slots = |dial: &Self| -> Vec<usize> {
+            dial.attempts.iter().filter(|(_, a)| a.path == index).map(|(slot, _)| slot).collect()
+        };
+        for slot in slots(self) {
+            if let Some(connection) = self.advance_attempt(slot, Some(&Event::any()), now)? {
+                return Ok(Some(connection));
+            }
+        }
+        if let ([a, b], None) = (&slots(self)[..], self.paths[index].due) {
+            let (a, b) = (*a, *b);
+            let (older, younger) =
+                if self.attempts[a].started <= self.attempts[b].started { (a, b) } else { (b, a) };
+            let oldest = &self.attempts[older];
+            let keep_older = oldest.greeted || now - oldest.started < VERDICT_PATIENCE;
+            let dropped = self.attempts.remove(if keep_older { younger } else { older });
+            let evidence = &mut self.paths[index].evidence;
+            evidence.unanswered_syns += dropped.unanswered_syns();
+            evidence.silent_since += u32::from(!dropped.greeted);
+        }
+        Ok(None)
+    }
+
+    fn advance_attempt(&mut self, slot: usize, event: Option<&Event>, now: Instant) -> Progress {
+        let Some(attempt) = self.attempts.get_mut(slot) else { return Ok(None) };
+        let (index, was_greeted) = (attempt.path, attempt.greeted);
+        let mut step = attempt.advance(event);
+        if event.is_none() && matches!(step, Step::Waiting | Step::Won(_)) {
+            let stream = &mut attempt.stream;
+            let watched = stream
+                .watch_writes(!attempt.greeted)
+                .and_then(|()| stream.register(self.registration.as_ref(), slot as u16));
+            step =
+                watched.map_or_else(|error| Step::Lost(Outcome::Local(errno(&error))), |()| step);
+        }
+        match step {
+            Step::Waiting if attempt.greeted && !was_greeted => {
+                self.paths[index].due = Some(now + REPLY_PATIENCE);
+                if self.is_newest(index) {
+                    self.next_start = now + REPLY_HEAD_START;
+                }
+            }
+            Step::Waiting if event.is_none() => self.paths[index].schedule_race(now),
+            Step::Waiting => {}
+            Step::Won(proof) => return Ok(Some(self.win(slot, proof, event, now))),
+            Step::Lost(outcome) => {
+                self.attempts.remove(slot);
+                self.paths[index].evidence.poll_events = event.and_then(Event::poll_events);
+                self.fail(index, outcome, now);
+            }
+            Step::Denied(refusal) => {
+                self.attempts.remove(slot);
+                self.paths[index].evidence.record(Outcome::Refused(refusal));
+                return Err(self.diagnosis(now));
+            }
+        }
+        Ok(None)
+    }
+
+    fn fail(&mut self, index: usize, outcome: Outcome, now: Instant) {
+        let has_connected = self.attempts.iter().any(|(_, a)| a.path == index && a.greeted);
+        let path = &mut self.paths[index];
+        if has_connected {
+            path.due = Some(now + REPLY_PATIENCE);
+        } else {
+            path.schedule_retry(Some(&outcome), self.options.retry, now);
+        }
+        path.evidence.record(outcome);
+        if path.given_up {
+            self.attempts.retain(|_, attempt| attempt.path != index);
+        }
+        if self.is_newest(index) {
+            self.next_start = self.next_start.min(now);
+        }
+    }
+
+    /// Whether this is the path that started last, which the next one is waiting for.
+    fn is_newest(&self, index: usize) -> bool {
+        self.paths.get(index + 1).is_none_or(|next| next.started.is_none())
+    }
+
+    fn win(
+        &mut self,
+        slot: usize,
+        proof: Option<Message>,
+        event: Option<&Event>,
+        now: Instant,
+    ) -> Connection {
+        let Attempt { stream, path, .. } = self.attempts.remove(slot);
+        let (options, address) = (&self.options, self.paths[path].target.address());
+        if proof.is_none() && address.is_some() {
+            // One of our listeners would send the keepalives, but this may be NCCL's.
+            let _ = keep_alive(&stream.socket(), options.tuning.link_timeout);
+        }
+        let peer = Caller { id: options.wanted, socket_type: options.socket_type };
+        let mut connection = Connection::new(stream, peer, address, &options.tuning);
+        if let Some(proof) = proof {
+            connection = connection.owing(proof, now);
+        }
+        if let Some(event) = event.filter(|event| event.is_closed()) {
+            connection.handle_event(event);
+        }
+        self.finding = self.route_mismatch(path, &connection, now);
+        connection
+    }
+
+    fn await_lookup(&mut self, index: usize, lookup: Result<Lookup, String>, now: Instant) {
+        let watched = lookup.and_then(|lookup| {
+            let added =
+                self.registration.iter().try_for_each(|to| to.add(lookup.as_fd(), LOOKUPS, false));
+            added.map(|()| lookup).map_err(|error| error.to_string())
+        });
+        match watched {
+            Ok(lookup) => self.lookups.push((index, lookup)),
+            Err(reason) => self.fail(index, Outcome::Unresolved(reason), now),
+        }
+    }
+
+    fn collect_lookups(&mut self, now: Instant) {
+        while let Some((at, answer)) =
+            self.lookups.iter().enumerate().find_map(|(at, (_, l))| Some((at, l.answer()?)))
+        {
+            let (index, _) = self.lookups.swap_remove(at);
+            let named = self.paths[index].target.clone();
+            let usable = answer.and_then(|mut addresses| {
+                addresses.retain(|a| named.only_ipv6.is_none_or(|ipv6| ipv6 == a.is_ipv6()));
+                let none = "it has no address of the family in NCCL_SOCKET_FAMILY";
+                if addresses.is_empty() { Err(none.into()) } else { Ok(addresses) }
+            });
+            match usable {
+                Err(reason) => self.fail(index, Outcome::Unresolved(reason), now),
+                Ok(addresses) => {
+                    let Place::Name(host, _) = &named.place else { continue };
+                    for address in addresses {
+                        let place = Target::tcp(address).place;
+                        self.add_paths(
+                            Target { place, abreast: false, ..named.clone() },
+                            Some(host),
+                        );
+                    }
+                    self.next_start = self.next_start.min(now);
+                    let path = &mut self.paths[index];
+                    path.schedule_retry(None, self.options.retry, now);
+                    (path.evidence.outcome, path.has_resolved) = (None, true);
+                }
+            }
+        }
+    }
+}

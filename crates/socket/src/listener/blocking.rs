@@ -1,0 +1,70 @@
+//! Accepting without a poller.
+
+use std::time::Instant;
+
+use nix::poll::PollFlags;
+use rankwire_proto::error::Phase;
+use rankwire_proto::judge::seconds;
+use rankwire_proto::{Cause, Error, Result};
+
+use super::{LISTENING, Listener};
+use crate::{Connection, Deadline};
+
+impl Listener {
+    /// Waits for a caller that passes the handshake.
+    ///
+    /// It fails at once if a caller proves the key and wants another type, or differs on
+    /// encryption; the listener can go on. At the deadline the error says what did come.
+    pub fn accept(&mut self, deadline: &Deadline) -> Result<Connection> {
+        let started = Instant::now();
+        self.progress(deadline)?.ok_or_else(|| self.nobody_came(started))
+    }
+
+    /// Like [`accept`](Self::accept), but gives `None` at the deadline. With [`Deadline::now`] it
+    /// never blocks.
+    pub fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
+        let mut is_late = false;
+        loop {
+            if let Some(mut connection) = self.take_connection() {
+                return connection.deregister().map(|()| Some(connection));
+            }
+            if let Some(refusal) = self.refused_member.take() {
+                return Err(refusal);
+            }
+            if is_late {
+                return Ok(None);
+            }
+            let pending = self.pending.iter().map(|(slot, pending)| (slot, &pending.stream));
+            let listening = self.resume_at.is_none().then_some((LISTENING, &self.stream));
+            let sockets = pending.chain(listening);
+            let sockets = sockets.map(|(slot, stream)| stream.awaited(slot, PollFlags::POLLIN));
+            let events = deadline.sleep(sockets, self.deadline())?;
+            let now = Instant::now();
+            events.iter().for_each(|event| self.advance(Some(event), now));
+            self.advance(None, now);
+            is_late = deadline.has_passed(now);
+        }
+    }
+
+    fn nobody_came(&self, since: Instant) -> Error {
+        let waited = format!("no caller was admitted at {self} in {}", seconds(since.elapsed()));
+        let is_telling =
+            |finding: &&Error| !matches!(finding.cause, Cause::Stranger | Cause::BacklogOverflow);
+        if let Some(finding) = self.findings.iter().rfind(is_telling) {
+            return finding.clone().with_note(waited);
+        }
+        let error = match self.findings.iter().rfind(|finding| finding.cause == Cause::Stranger) {
+            Some(stranger) => {
+                let mut error = Error::new(Cause::NotAPeer, waited).with_note(&stranger.summary);
+                error.evidence.notes.extend_from_slice(&stranger.evidence.notes);
+                error.with_peer(stranger.peer.clone())
+            }
+            None => Error::new(Cause::NoAnswer, waited),
+        };
+        error
+            .with_phase(Phase::Listen)
+            .with_note(format!("the listener {}", self.report()))
+            .with_likely("the dialler has not started, uses another address or dialect, or is kept out by a firewall")
+            .with_advice("the dialler's own error tells these apart")
+    }
+}

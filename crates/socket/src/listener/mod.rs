@@ -1,0 +1,267 @@
+//! A listener, which admits only callers that pass the handshake.
+
+mod admit;
+mod bind;
+mod blocking;
+mod findings;
+mod pending;
+mod probe;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+use std::{fmt, io};
+
+use rankwire_proto::error::Phase;
+use rankwire_proto::handshake::Admission;
+use rankwire_proto::judge::ListenerReport;
+use rankwire_proto::{Cause, Endpoint, Error, Result};
+use socket2::{Domain, SockRef, Type};
+
+use self::bind::BACKLOG;
+pub use self::bind::{Bind, Port};
+use self::findings::Findings;
+use self::pending::PendingSet;
+use self::probe::Probe;
+use crate::failure::{errno, unix_label};
+use crate::options::keep_alive;
+use crate::poller::Registration;
+use crate::stream::{Stream, canonical, unix_address};
+use crate::sys::fork::Fd;
+use crate::sys::info::{drops, tcp_info};
+use crate::{Connection, Event, ListenOptions, Poller, Tuning, os_error};
+
+/// The slot of the listening socket. Pending handshakes have the others.
+const LISTENING: u16 = u16::MAX;
+
+/// Listens on a TCP port or an abstract Unix name, and runs handshakes side by side.
+///
+/// In an event loop: [`register`](Self::register) it; call [`advance`](Self::advance) for each
+/// event with its key and at its [`deadline`](Self::deadline); and after each such call empty
+/// [`take_connection`](Self::take_connection) and [`take_finding`](Self::take_finding).
+/// Nothing that a caller does can make it fail.
+pub struct Listener {
+    stream: Stream,
+    place: Place,
+    admission: Admission,
+    same_user: bool,
+    tuning: Tuning,
+    registration: Option<Registration>,
+    pending: PendingSet,
+    /// How many handshakes may be pending. It is worked out when it first matters.
+    cap: Option<usize>,
+    /// When to accept again without an event: the queue was left with connections in it.
+    resume_at: Option<Instant>,
+    admitted: VecDeque<Connection>,
+    findings: Findings,
+    /// The last refusal of a caller that had proven the key.
+    refused_member: Option<Error>,
+    probe: Option<Probe>,
+    counts: ListenerReport,
+}
+
+enum Place {
+    Tcp(SocketAddr),
+    Unix(Vec<u8>),
+}
+
+impl Listener {
+    /// Listens on a TCP port.
+    pub fn bind(bind: &Bind, options: &ListenOptions) -> Result<Self> {
+        let opened = bind.listen(&options.tuning).map_err(|error| error.with_phase(Phase::Listen));
+        opened.map(|(stream, address)| Self::new(stream, Place::Tcp(address), options))
+    }
+
+    /// Listens on an abstract Unix name, given without its leading NUL.
+    pub fn bind_unix(name: &[u8], options: &ListenOptions) -> Result<Self> {
+        Self::try_bind_unix(name, options)?.ok_or_else(|| {
+            Error::new(Cause::PortInUse, format!("the Unix name {} is taken", unix_label(name)))
+                .with_phase(Phase::Listen)
+                .with_advice("`ss -xlp` shows who holds it")
+        })
+    }
+
+    /// Like [`bind_unix`](Self::bind_unix), but a name that is taken gives `None`, cheaply.
+    ///
+    /// The holder starts to listen just after it binds, so a dial in between is refused.
+    pub fn try_bind_unix(name: &[u8], options: &ListenOptions) -> Result<Option<Self>> {
+        let address = unix_address(name).map_err(|_| {
+            Error::invalid(format!("a Unix name has at most 107 bytes, not {}", name.len()))
+        })?;
+        let opened = Stream::open(Domain::UNIX).and_then(|stream| {
+            stream.socket().bind(&address)?;
+            stream.socket().listen(BACKLOG)?;
+            Ok(stream)
+        });
+        match opened {
+            Ok(stream) => Ok(Some(Self::new(stream, Place::Unix(name.into()), options))),
+            Err(error) if errno(&error) == libc::EADDRINUSE => Ok(None),
+            Err(error) => Err(os_error(format_args!("listen on {}", unix_label(name)), error)),
+        }
+    }
+
+    /// Takes over a TCP or Unix stream socket that is bound, and may be listening already.
+    pub fn adopt(fd: OwnedFd, options: &ListenOptions) -> Result<Self> {
+        let socket = SockRef::from(&fd);
+        let address =
+            socket.local_addr().ok().filter(|_| socket.r#type().ok() == Some(Type::STREAM));
+        let address = address
+            .ok_or_else(|| Error::invalid("the descriptor to adopt is not a stream socket"))?;
+        let adopt = || {
+            socket.set_nonblocking(true)?;
+            socket.set_cloexec(true)?;
+            if address.is_unix() {
+                socket.listen(BACKLOG)?;
+            } else {
+                start_listening(&socket, &options.tuning)?;
+            }
+            let name = address.as_abstract_namespace().unwrap_or_default();
+            Ok(canonical(&socket.local_addr()?).map_or(Place::Unix(name.into()), Place::Tcp))
+        };
+        let place = adopt().map_err(|error: io::Error| os_error("adopt a listener", error))?;
+        Ok(Self::new(Stream::new(Fd::adopt(fd)), place, options))
+    }
+
+    fn new(stream: Stream, place: Place, options: &ListenOptions) -> Self {
+        let is_tcp = matches!(place, Place::Tcp(_));
+        Self {
+            stream,
+            place,
+            admission: Admission {
+                credentials: options.credentials.clone(),
+                id: options.id,
+                types: options.types.clone(),
+                encrypt: is_tcp && options.credentials.is_encrypted(),
+            },
+            same_user: options.same_user && !is_tcp,
+            tuning: options.tuning,
+            registration: None,
+            pending: PendingSet::default(),
+            cap: None,
+            resume_at: None,
+            admitted: VecDeque::new(),
+            findings: Findings::default(),
+            refused_member: None,
+            probe: None,
+            counts: ListenerReport::default(),
+        }
+    }
+
+    /// Has `poller` report this listener and its pending handshakes under `key`.
+    pub fn register(&mut self, poller: &Poller, key: u64) -> Result<()> {
+        let to = Some(&*self.registration.insert(Registration::new(poller, key)?));
+        let streams = self.pending.iter_mut().map(|(slot, pending)| (slot, &mut pending.stream));
+        let mut streams = streams.chain([(LISTENING, &mut self.stream)]);
+        let moved = streams.try_for_each(|(slot, stream)| stream.register(to, slot));
+        moved.map_err(|error| os_error("register a listener", error))
+    }
+
+    /// Acts on `event`, if there is one, and on whatever is due by `now`. It never blocks.
+    pub fn advance(&mut self, event: Option<&Event>, now: Instant) {
+        if self.stream.is_inherited() {
+            return;
+        }
+        match event {
+            Some(event) if event.slot() == LISTENING => self.accept_queued(now),
+            Some(event) => self.advance_pending(event.slot(), event.is_closed(), now),
+            None => {}
+        }
+        if self.resume_at.is_some_and(|at| at <= now || self.is_roomy()) {
+            self.accept_queued(now);
+        }
+        self.expire(now);
+        self.conclude_probe(now);
+    }
+
+    /// When to call [`advance`](Self::advance) even if no event comes.
+    pub fn deadline(&self) -> Option<Instant> {
+        let expiry = self.pending.next_expiry().map(|(at, _)| at);
+        let probe = self.probe.as_ref().map(Probe::deadline);
+        [self.resume_at, expiry, probe].into_iter().flatten().min()
+    }
+
+    /// The next connection that has passed the handshake.
+    ///
+    /// Its events carry this listener's key until it is [registered](Connection::register) under
+    /// its own. Its first bytes have often arrived already, so read at once.
+    pub fn take_connection(&mut self) -> Option<Connection> {
+        self.admitted.pop_front()
+    }
+
+    /// The next thing worth a warning: a stranger, a refused caller, an overflow, a lack of
+    /// descriptors or a captured port. Each cause is reported ever more rarely.
+    pub fn take_finding(&mut self) -> Option<Error> {
+        self.findings.take()
+    }
+
+    /// Whether a caller that knows the key is part-way through its handshake, or waits to be taken.
+    /// Such a caller may already count itself connected. Strangers do not count.
+    pub fn has_pending(&self) -> bool {
+        self.pending.any_greeted() || !self.admitted.is_empty()
+    }
+
+    /// The TCP address that it is bound to.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        match self.place {
+            Place::Tcp(address) => Some(address),
+            Place::Unix(_) => None,
+        }
+    }
+
+    /// Its TCP port, or 0 on a Unix name.
+    pub fn port(&self) -> u16 {
+        self.local_addr().map_or(0, |address| address.port())
+    }
+
+    /// What a dialler needs, given the addresses at which this host is reached, best first.
+    pub fn endpoint(&self, ips: impl IntoIterator<Item = std::net::IpAddr>) -> Result<Endpoint> {
+        let key = self.admission.credentials.key().filter(|_| self.local_addr().is_some());
+        let key = key.ok_or_else(|| Error::invalid("only a keyed TCP listener has an endpoint"))?;
+        let addresses = ips.into_iter().map(|ip| (ip, self.port()).into()).collect();
+        Ok(Endpoint { key: key.clone(), id: self.admission.id, addresses })
+    }
+
+    /// What the listener sees of itself, for a dialler that cannot reach it.
+    pub fn report(&self) -> ListenerReport {
+        let queue = tcp_info(self.as_fd()).map(|info| (info.unacked, info.sacked));
+        let (queued, queue_limit) = queue.unwrap_or_default();
+        let overflows = drops(self.as_fd());
+        ListenerReport { port: self.port(), queued, queue_limit, overflows, ..self.counts }
+    }
+}
+
+/// Accepted sockets inherit these options, which saves five system calls on each.
+fn start_listening(socket: &SockRef, tuning: &Tuning) -> io::Result<()> {
+    tuning.apply(socket)?;
+    keep_alive(socket, tuning.link_timeout)?;
+    socket.listen(BACKLOG)
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
+
+impl fmt::Display for Listener {
+    /// Shows the address or the name.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.place.fmt(f)
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({self})")
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Unix(name) => f.write_str(&unix_label(name)),
+        }
+    }
+}

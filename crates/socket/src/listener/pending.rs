@@ -1,0 +1,159 @@
+//! The handshakes that a listener runs side by side.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rankwire_proto::handshake::{Admission, Answer, Answering, Caller, MAX_MESSAGE_LEN, Refusal};
+use slab::Slab;
+
+use crate::failure::would_block;
+use crate::random_bytes;
+use crate::stream::Stream;
+
+/// How long a caller may take over its hello. A dial that is dropped here just tries again.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long it may take over its proof. By then it counts itself connected, and may be stopped in
+/// a debugger or starved of CPU, so dropping it early would look like our death.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(600);
+/// At the cap, a caller that has owed its proof for this long may be dropped: it may be a replay.
+const PROOF_GRACE: Duration = Duration::from_secs(10);
+
+/// One accepted socket that has not proven itself.
+pub(super) struct Pending {
+    pub(super) stream: Stream,
+    pub(super) peer: Option<SocketAddr>,
+    pub(super) handshake: Answering,
+    pub(super) since: Instant,
+    serial: u64,
+}
+
+/// How a pending handshake ended.
+pub(super) enum End {
+    Admitted(Caller),
+    Refused(Refusal, Option<Caller>),
+    Foreign,
+    HungUp,
+    Silent,
+}
+
+impl Pending {
+    pub(super) fn new(stream: Stream, peer: Option<SocketAddr>, now: Instant, serial: u64) -> Self {
+        Self { stream, peer, handshake: Answering::default(), since: now, serial }
+    }
+
+    /// Reads what has come, and answers it. With `closed`, no further event will come.
+    pub(super) fn advance(
+        &mut self,
+        admission: &Admission,
+        same_user: bool,
+        closed: bool,
+    ) -> Option<End> {
+        loop {
+            let mut room = [0; MAX_MESSAGE_LEN];
+            let bytes = match self.stream.receive(&mut room[..self.handshake.wanted(admission)]) {
+                Err(error) if would_block(&error) => return None,
+                Ok([]) | Err(_) => return Some(End::HungUp),
+                Ok(bytes) => bytes,
+            };
+            let is_hello = !self.handshake.is_greeted();
+            let mut answer = self.handshake.receive(admission, bytes, random_bytes);
+            if same_user
+                && is_hello
+                && answer.is_some()
+                && let Some(uid) = self.stream.other_user()
+            {
+                answer = Some(Answer::turn_away(Refusal::User(uid)));
+            }
+            match answer {
+                Some(Answer::Admit(caller)) => return Some(End::Admitted(caller)),
+                Some(Answer::Foreign) => return Some(End::Foreign),
+                Some(Answer::Refuse { refusal, caller, reply }) => {
+                    if !reply.is_empty() {
+                        let _ = self.stream.send_whole(&reply);
+                    }
+                    return Some(End::Refused(refusal, caller));
+                }
+                Some(Answer::Reply(reply)) if self.stream.send_whole(&reply).is_err() => {
+                    return Some(End::HungUp);
+                }
+                _ if closed => {}
+                _ => return None,
+            }
+        }
+    }
+}
+
+/// The pending handshakes, by slot and by age.
+#[derive(Default)]
+pub(super) struct PendingSet {
+    slots: Slab<Pending>,
+    /// From serial number to slot, for those that have sent no valid hello.
+    silent: BTreeMap<u64, u16>,
+    /// The same, for those that owe their proof.
+    greeted: BTreeMap<u64, u16>,
+}
+
+impl PendingSet {
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(super) fn any_greeted(&self) -> bool {
+        !self.greeted.is_empty()
+    }
+
+    pub(super) fn next_slot(&self) -> u16 {
+        self.slots.vacant_key() as u16
+    }
+
+    pub(super) fn insert(&mut self, pending: Pending) {
+        let slot = self.next_slot();
+        let queue =
+            if pending.handshake.is_greeted() { &mut self.greeted } else { &mut self.silent };
+        queue.insert(pending.serial, slot);
+        self.slots.insert(pending);
+    }
+
+    pub(super) fn get_mut(&mut self, slot: u16) -> Option<&mut Pending> {
+        self.slots.get_mut(slot.into())
+    }
+
+    /// Moves a handshake to the right queue after it has advanced.
+    pub(super) fn requeue(&mut self, slot: u16) {
+        let pending = &self.slots[slot.into()];
+        if pending.handshake.is_greeted() && self.silent.remove(&pending.serial).is_some() {
+            self.greeted.insert(pending.serial, slot);
+        }
+    }
+
+    pub(super) fn remove(&mut self, slot: u16) -> Pending {
+        let pending = self.slots.remove(slot.into());
+        self.greeted.remove(&pending.serial).or_else(|| self.silent.remove(&pending.serial));
+        pending
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u16, &Pending)> {
+        self.slots.iter().map(|(slot, pending)| (slot as u16, pending))
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (u16, &mut Pending)> {
+        self.slots.iter_mut().map(|(slot, pending)| (slot as u16, pending))
+    }
+
+    /// The handshake whose time runs out first, and when.
+    pub(super) fn next_expiry(&self) -> Option<(Instant, u16)> {
+        let silent = self.oldest(&self.silent, HELLO_TIMEOUT);
+        silent.into_iter().chain(self.oldest(&self.greeted, PROOF_TIMEOUT)).min()
+    }
+
+    /// The handshake to drop when room is needed.
+    pub(super) fn expendable(&self, now: Instant) -> Option<u16> {
+        let overdue = || self.oldest(&self.greeted, PROOF_GRACE).filter(|(at, _)| *at <= now);
+        self.oldest(&self.silent, Duration::ZERO).or_else(overdue).map(|(_, slot)| slot)
+    }
+
+    fn oldest(&self, queue: &BTreeMap<u64, u16>, after: Duration) -> Option<(Instant, u16)> {
+        queue.first_key_value().map(|(_, &slot)| (self.slots[slot.into()].since + after, slot))
+    }
+}

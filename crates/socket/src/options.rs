@@ -1,0 +1,120 @@
+//! What can be set on a listener and on a dial.
+
+use std::io;
+use std::time::Duration;
+
+use rankwire_proto::SocketType;
+use rankwire_proto::handshake::Credentials;
+use socket2::{SockRef, TcpKeepalive};
+
+/// Whom a [`Listener`](crate::Listener) admits.
+#[derive(Clone, Debug)]
+pub struct ListenOptions {
+    /// The handshake, magic and key.
+    pub credentials: Credentials,
+    /// The socket types that it takes. Empty means any.
+    pub types: Vec<SocketType>,
+    /// The id that callers must ask for. 0 by default.
+    pub id: u64,
+    /// On a Unix socket, admit only processes of this user. Off by default.
+    pub same_user: bool,
+    /// For the connections that it accepts.
+    pub tuning: Tuning,
+}
+
+impl ListenOptions {
+    /// Takes one socket type, with the defaults for all else.
+    pub fn new(credentials: Credentials, socket_type: SocketType) -> Self {
+        let types = vec![socket_type];
+        Self { credentials, types, id: 0, same_user: false, tuning: Tuning::default() }
+    }
+}
+
+/// How a [`Dial`](crate::Dial) introduces itself, and how long it goes on.
+#[derive(Clone, Debug)]
+pub struct DialOptions {
+    /// The handshake, magic and key.
+    pub credentials: Credentials,
+    /// What the connection is for.
+    pub socket_type: SocketType,
+    /// Who is calling, which the listener learns. 0 by default.
+    pub caller: u64,
+    /// The id of the listener that is wanted. 0 by default.
+    pub wanted: u64,
+    /// On a Unix socket, talk only to a process of this user. Off by default.
+    pub same_user: bool,
+    /// What follows a failed attempt.
+    pub retry: Retry,
+    /// For the connection that it makes.
+    pub tuning: Tuning,
+}
+
+impl DialOptions {
+    /// The defaults for all else.
+    pub fn new(credentials: Credentials, socket_type: SocketType) -> Self {
+        Self {
+            credentials,
+            socket_type,
+            caller: 0,
+            wanted: 0,
+            same_user: false,
+            retry: Retry::default(),
+            tuning: Tuning::default(),
+        }
+    }
+}
+
+/// What follows a failed attempt on a target. Silence is no failure: it lasts until the dial's
+/// owner gives up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Retry {
+    /// Try again with back-off and jitter, for as long as the dial is advanced.
+    #[default]
+    UntilDeadline,
+    /// Give the target up. The dial fails when it has given up all of them.
+    Never,
+    /// As in NCCL: retry `count` times, after sleeping the retry's number times `sleep`.
+    Counted {
+        /// `NCCL_SOCKET_RETRY_CNT`
+        count: u32,
+        /// `NCCL_SOCKET_RETRY_SLEEP_MSEC`
+        sleep: Duration,
+    },
+}
+
+/// Settings of an established connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// `SO_RCVBUF` for TCP, or `None` to let the kernel tune it.
+    pub receive_buffer: Option<usize>,
+    /// `SO_SNDBUF` for TCP, or `None` to let the kernel tune it.
+    pub send_buffer: Option<usize>,
+    /// How long the peer's kernel may be silent before a waiting call counts the link as lost.
+    /// 60 s by default.
+    pub link_timeout: Duration,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { receive_buffer: None, send_buffer: None, link_timeout: Duration::from_secs(60) }
+    }
+}
+
+impl Tuning {
+    /// For a TCP socket that is not connected yet. Accepted sockets inherit it from their listener.
+    pub(crate) fn apply(&self, socket: &SockRef) -> io::Result<()> {
+        let fit = |size: usize| size.min(i32::MAX as usize);
+        self.receive_buffer.map_or(Ok(()), |size| socket.set_recv_buffer_size(fit(size)))?;
+        self.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(fit(size)))?;
+        socket.set_tcp_nodelay(true)
+    }
+}
+
+/// Keepalives hold firewall state open, and give the link watch something to go by. They get the
+/// most probes that Linux allows, so that they end a link only after 30 times the link timeout.
+pub(crate) fn keep_alive(socket: &SockRef, link_timeout: Duration) -> io::Result<()> {
+    const MOST_PROBES: u32 = 127;
+    let every = Duration::from_secs((link_timeout.as_secs() / 4).clamp(1, 60));
+    let keepalive = TcpKeepalive::new().with_time(every).with_interval(every);
+    socket.set_tcp_keepalive(&keepalive.with_retries(MOST_PROBES))
+}
