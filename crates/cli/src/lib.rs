@@ -1,1 +1,51 @@
 //! The rankwire command: a preflight for a cluster's bootstrap network.
+//!
+//! It is a library so that the Python wheel can carry the same command.
+
+mod ifaces;
+mod logging;
+mod output;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+use crate::output::Output;
+
+/// Checks that the ranks of a job can find each other, and names the cause when they cannot.
+#[derive(Parser)]
+#[command(name = "rankwire", bin_name = "rankwire", version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object on stdout
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+const AFTER_HELP: &str = "\
+Settings come from RANKWIRE_ and NCCL_ variables, ~/.nccl.conf and /etc/nccl.conf.
+Exit status: 0 for success, 1 for a diagnosed failure, 2 for wrong usage.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show which interfaces the selector picks, and why it passes over the rest
+    Ifaces(ifaces::Args),
+}
+
+/// Runs the command, with the program's name first in `args`. Returns its exit status.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            // There is nowhere left to report a closed stderr.
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    let mut output = Output::new(cli.json);
+    let result = logging::start().and_then(|()| match cli.command {
+        Command::Ifaces(args) => ifaces::run(&args, &mut output),
+    });
+    output.finish(result)
+}

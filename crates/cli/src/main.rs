@@ -1,3 +1,7 @@
 //! The `rankwire` command.
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    rankwire_cli::run(std::env::args_os()).into()
+}

@@ -1,0 +1,112 @@
+//! What a command prints: JSON for programs, tables and colour on a terminal, plain lines in a log.
+
+use std::io::{self, IsTerminal};
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{Attribute, Cell, ContentArrangement, Table, presets};
+use rankwire::{Error, Result, printable};
+use serde_json::{Map, Value, json};
+
+const GOOD: Style = AnsiColor::Green.on_default().bold();
+const NOTABLE: Style = AnsiColor::Yellow.on_default().bold();
+const BAD: Style = AnsiColor::Red.on_default().bold();
+
+/// A command says everything both ways, as lines and as fields. Only one of the two is printed.
+pub(crate) struct Output {
+    json: bool,
+    fields: Map<String, Value>,
+    findings: Vec<Error>,
+}
+
+impl Output {
+    pub(crate) fn new(json: bool) -> Self {
+        Self { json, fields: Map::new(), findings: Vec::new() }
+    }
+
+    /// Whether a person is watching.
+    pub(crate) fn is_terminal(&self) -> bool {
+        !self.json && io::stdout().is_terminal()
+    }
+
+    /// Adds a field to the JSON object.
+    pub(crate) fn field(&mut self, name: &str, value: impl Into<Value>) {
+        self.fields.insert(name.to_owned(), value.into());
+    }
+
+    /// Keeps a finding for the end, whether or not the command then succeeds.
+    pub(crate) fn finding(&mut self, finding: Error) {
+        self.findings.push(finding);
+    }
+
+    /// Prints a line now, with foreign text escaped.
+    pub(crate) fn line(&self, text: impl AsRef<str>) {
+        self.print(&printable(text.as_ref()));
+    }
+
+    /// Prints the line that says that all went well.
+    #[allow(dead_code)]
+    pub(crate) fn success(&self, text: impl AsRef<str>) {
+        self.print(&format!("{GOOD}ok:{GOOD:#} {}", printable(text.as_ref())));
+    }
+
+    /// Prints rows under a header: in a frame on a terminal, and as aligned columns elsewhere.
+    pub(crate) fn table<const N: usize>(
+        &self,
+        header: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) {
+        let mut table = Table::new();
+        table.set_header(header.map(|title| Cell::new(title).add_attribute(Attribute::Bold)));
+        for row in rows {
+            table.add_row(row.iter().map(|text| printable(text)));
+        }
+        if self.is_terminal() {
+            table.load_preset(presets::UTF8_FULL_CONDENSED);
+            table.set_content_arrangement(ContentArrangement::Dynamic);
+        } else {
+            table.load_preset(presets::NOTHING);
+            table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        }
+        self.print(&table.trim_fmt());
+    }
+
+    /// Prints the findings and the outcome. Returns the exit status.
+    pub(crate) fn finish(mut self, result: Result<()>) -> u8 {
+        if self.json {
+            self.field("ok", result.is_ok());
+            self.field("findings", self.findings.iter().map(describe).collect::<Value>());
+            if let Some(Value::Object(failure)) = result.as_ref().err().map(describe) {
+                self.fields.extend(failure);
+            }
+            write_whole(io::stdout(), &Value::Object(self.fields).to_string());
+        } else {
+            for finding in &self.findings {
+                self.print(&format!("{NOTABLE}finding:{NOTABLE:#} {finding}"));
+            }
+            if let Err(error) = &result {
+                write_whole(io::stderr(), &format!("{BAD}error:{BAD:#} {error}"));
+            }
+        }
+        result.is_err().into()
+    }
+
+    fn print(&self, text: &str) {
+        if !self.json {
+            write_whole(io::stdout(), text);
+        }
+    }
+}
+
+fn describe(error: &Error) -> Value {
+    json!({ "cause": error.cause.name(), "message": error.to_string(), "diagnosis": error })
+}
+
+/// One write, so that the lines of ranks that share a log do not mix.
+fn write_whole(mut stream: impl anstream::stream::RawStream, text: &str) {
+    let text = match anstream::AutoStream::choice(&stream) {
+        anstream::ColorChoice::Never => format!("{}\n", anstream::adapter::strip_str(text)),
+        _ => format!("{text}\n"),
+    };
+    // A reader that has gone, as `head` does, is no failure of the command.
+    let _ = stream.write_all(text.as_bytes());
+}

@@ -1,0 +1,214 @@
+//! Which of this host's addresses a job uses.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rankwire_iface::{
+    Candidate, Family, Host, Needs, Route, Selection, Target, is_link_local, route,
+};
+use rankwire_proto::{Cause, Error, Result, error::Phase};
+use rankwire_socket::os_error;
+
+use super::{Setting, Settings};
+
+/// Each advertised address may cost a dialler a socket.
+const MAX_ADVERTISED: usize = 8;
+/// A message lists this many interfaces, and counts the rest.
+const INTERFACES_SHOWN: usize = 12;
+const ADVERTISED_NAME_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How other hosts reach this one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Addresses {
+    /// What peers should dial, best first. Never empty, and loopback only if nothing else is allowed.
+    pub advertised: Vec<IpAddr>,
+    /// The one address to listen on, if one will do. `None` is all addresses.
+    pub only: Option<IpAddr>,
+    /// The interfaces that the setting asks for, best first. Traffic belongs on the first. Empty if
+    /// the choice was automatic, and so is left to the routing table.
+    pub named: Vec<Candidate>,
+}
+
+impl Settings {
+    /// Judges every interface of this host, as for a job that has to reach `peer`.
+    pub fn select(&self, peer: Option<IpAddr>) -> Result<(Host, Selection)> {
+        self.select_by_route(peer.and_then(route_to))
+    }
+
+    /// What this host listens on and advertises. `root` is the root's addresses, or empty if they are
+    /// not known. It fails with `no-interface` if the settings select nothing.
+    pub fn addresses(&self, root: &[SocketAddr]) -> Result<Addresses> {
+        let mut peers: Vec<IpAddr> = Vec::new();
+        extend_distinct(&mut peers, root.iter().map(|address| address.ip().to_canonical()));
+        // Among a root's several candidates, one that we hold too is likely a container bridge's.
+        let mut routes: Vec<Route> = peers.iter().copied().filter_map(route_to).collect();
+        routes.sort_by_key(|route| (route.local, route.gateway.is_some()));
+
+        let mut addresses = match (&peers[..], &routes[..]) {
+            // The usual case needs no look at the interfaces.
+            (&[_], &[Route { source: Some(source), .. }])
+                if self.values.selector.is_automatic()
+                    && self.allows(source)
+                    && !source.is_loopback() =>
+            {
+                Addresses { advertised: vec![source], only: Some(source), named: Vec::new() }
+            }
+            _ => self.selected_addresses(&peers, &routes)?,
+        };
+        if !self.values.advertise.is_empty() {
+            addresses = Addresses { advertised: self.advertised()?, only: None, ..addresses };
+        }
+        Ok(addresses)
+    }
+
+    /// The `no-interface` error for a selection that is empty.
+    pub fn no_interface(&self, host: &Host, selection: &Selection) -> Error {
+        let given = self.given(Setting::Interfaces);
+        let faults: Vec<_> = selection.skipped.iter().filter(|s| s.reason.is_fault()).collect();
+        let why = match faults.len() {
+            0 if self.values.selector.names_interfaces() => {
+                "what it names is absent from this host".to_owned()
+            }
+            0 => "it excludes every interface".to_owned(),
+            _ => list(faults.iter().map(|fault| format!("{} {}", fault.name, fault.reason))),
+        };
+        let summary = match given {
+            Some(given) => format!("{given} selects no usable interface: {why}"),
+            None => format!("this host has no usable interface: {why}"),
+        };
+        let mut error = describe(Error::new(Cause::NoInterface, summary), host);
+        if let Some(family) = self.given(Setting::Family) {
+            error = error.with_note(format!("{family} rules out the other address family"));
+        }
+        match given {
+            Some(given) => error.with_advice(format!(
+                "name one of those, or unset {} to use whichever reaches the root",
+                given.name()
+            )),
+            None => error,
+        }
+    }
+
+    fn select_by_route(&self, route: Option<Route>) -> Result<(Host, Selection)> {
+        let host = self
+            .values
+            .selector
+            .read_host()
+            .map_err(|e| os_error("list this host's interfaces", e))?;
+        let selection = self.values.selector.select(&host, &Needs { family: self.family(), route });
+        Ok((host, selection))
+    }
+
+    fn selected_addresses(&self, peers: &[IpAddr], routes: &[Route]) -> Result<Addresses> {
+        let (host, selection) = self.select_by_route(routes.first().copied())?;
+        let Some(best) = selection.selected.first() else {
+            return Err(self.no_interface(&host, &selection));
+        };
+        let is_root_elsewhere = !routes.is_empty() && routes.iter().all(|route| !route.local);
+        if let Some(given) = self.given(Setting::Interfaces)
+            && best.address.is_loopback()
+            && is_root_elsewhere
+        {
+            let summary = format!(
+                "{given} selects only loopback, and the root, {}, is on another host",
+                peers[0]
+            );
+            return Err(describe(Error::new(Cause::NoInterface, summary), &host));
+        }
+
+        let mut advertised = Vec::new();
+        if !peers.is_empty() && peers.iter().all(|&peer| is_fe80(peer)) {
+            // A job that meets at a link-local address may have no other addresses that work.
+            let selected = selection.selected.iter().filter_map(|c| host.interface(c.index));
+            let usable = selected.flat_map(|i| &i.addresses).filter(|a| !a.tentative).map(|a| a.ip);
+            let own = usable.filter(|&ip| is_fe80(ip) && self.allows(ip));
+            extend_distinct(&mut advertised, own.take(MAX_ADVERTISED / 2));
+        }
+        // Nearly every NIC has an fe80:: address, which a dialler has to race over all its links.
+        let usable = selection.selected.iter().flat_map(|candidate| {
+            [Some(candidate.address), candidate.alternate.filter(|&ip| !is_link_local(ip))]
+        });
+        let usable = usable.flatten().filter(|ip| !ip.is_loopback());
+        extend_distinct(&mut advertised, usable.take(MAX_ADVERTISED));
+        advertised.truncate(MAX_ADVERTISED);
+        if advertised.is_empty() {
+            advertised.push(best.address);
+        }
+
+        let only = Some(advertised[0]).filter(|&ip| advertised.len() == 1 && !is_fe80(ip));
+        let mut named = selection.selected;
+        named.retain(|c| self.values.selector.names_interfaces() && !c.address.is_loopback());
+        Ok(Addresses { advertised, only, named })
+    }
+
+    fn advertised(&self) -> Result<Vec<IpAddr>> {
+        let mut advertised = Vec::new();
+        for target in &self.values.advertise {
+            let mut why = "only to loopback".to_owned();
+            let resolved = resolve_within(target, ADVERTISED_NAME_PATIENCE);
+            let mut ips = resolved.inspect_err(|error| why = error.to_string()).unwrap_or_default();
+            ips.retain(|ip| !ip.is_loopback());
+            if ips.is_empty() {
+                let given = self.given(Setting::Advertise).map(ToString::to_string);
+                let summary = format!("{} has no address to advertise", given.unwrap_or_default());
+                return Err(Error::new(Cause::NameUnresolved, summary)
+                    .with_phase(Phase::Setup)
+                    .with_note(format!("resolving {target}: {why}")));
+            }
+            extend_distinct(&mut advertised, ips);
+        }
+        advertised.truncate(MAX_ADVERTISED);
+        Ok(advertised)
+    }
+
+    fn allows(&self, ip: IpAddr) -> bool {
+        self.family().is_none_or(|family| family == Family::of(ip))
+    }
+}
+
+/// Resolves on a thread of its own, since the system's resolver takes no deadline.
+pub(super) fn resolve_within(target: &Target, patience: Duration) -> io::Result<Vec<IpAddr>> {
+    if let Some(ip) = target.ip() {
+        return Ok(vec![ip]);
+    }
+    let (sender, receiver) = mpsc::channel();
+    let target = target.clone();
+    std::thread::Builder::new().spawn(move || sender.send(target.resolve()))?;
+    let addresses = receiver.recv_timeout(patience).map_err(|_| io::ErrorKind::TimedOut)??;
+    Ok(addresses.iter().map(SocketAddr::ip).collect())
+}
+
+/// Every link has a route to fe80::/64, so the kernel's choice among them means nothing.
+fn route_to(peer: IpAddr) -> Option<Route> {
+    if is_fe80(peer) { None } else { route(peer).ok() }
+}
+
+fn is_fe80(ip: IpAddr) -> bool {
+    ip.is_ipv6() && is_link_local(ip)
+}
+
+fn extend_distinct(list: &mut Vec<IpAddr>, more: impl IntoIterator<Item = IpAddr>) {
+    for ip in more {
+        if !list.contains(&ip) {
+            list.push(ip);
+        }
+    }
+}
+
+/// Adds what the host does have, likeliest first.
+fn describe(error: Error, host: &Host) -> Error {
+    let mut interfaces: Vec<_> = host.interfaces.iter().collect();
+    interfaces.sort_by_key(|i| (!i.carrier, i.addresses.iter().all(|a| is_link_local(a.ip))));
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    let has = list(interfaces.iter().map(ToString::to_string));
+    error.with_phase(Phase::Setup).with_note(format!("{} has {has}", name.to_string_lossy()))
+}
+
+fn list(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = items.len().checked_sub(INTERFACES_SHOWN).filter(|&more| more > 0);
+    let items = items.take(INTERFACES_SHOWN).chain(more.map(|more| format!("and {more} more")));
+    items.collect::<Vec<_>>().join(", ")
+}

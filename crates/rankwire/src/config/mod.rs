@@ -1,0 +1,211 @@
+//! Settings from code, the environment, `nccl.conf` and the launcher.
+//!
+//! A [`Config`] holds only what code has said. [`Config::load`] adds the other sources, checks
+//! every value, and gives [`Settings`], which answer what a join needs to know.
+
+mod addresses;
+mod conf_file;
+mod launcher;
+mod meeting;
+mod names;
+mod settings;
+mod sockets;
+mod sources;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use rankwire_iface::Family;
+use rankwire_proto::Result;
+use rankwire_socket::Cancel;
+
+pub use self::addresses::Addresses;
+pub use self::launcher::{Launch, Launcher};
+pub use self::meeting::{Meeting, RootAddress};
+pub use self::names::Setting;
+pub use self::settings::Settings;
+pub use self::sources::{Given, Source};
+use self::sources::{Sources, Variables};
+
+/// What code says about a job. Whatever it leaves out comes from the environment, then
+/// `$NCCL_CONF_FILE` or `~/.nccl.conf`, then `/etc/nccl.conf`.
+///
+/// The builder methods never fail: a bad value is reported when the config is used.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let config = rankwire::Config::new()
+///     .interfaces("ib,eth")
+///     .timeout(Some(Duration::from_secs(30)))
+///     .must_agree("model", "llama-70b");
+/// assert_eq!(config.load()?.timeout(), Some(Duration::from_secs(30)));
+/// # Ok::<(), rankwire::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Config {
+    given: BTreeMap<Setting, Given>,
+    /// Stands in for the process's environment.
+    environment: Option<Variables>,
+    name: String,
+    /// `None` stands for the value of the variable of that name.
+    agreed: BTreeMap<String, Option<String>>,
+    cancel: Option<Cancel>,
+}
+
+impl Config {
+    /// A config that leaves everything to the environment.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A config that sees these variables in place of the process's, and no `/etc/nccl.conf`.
+    pub fn isolated<N, V>(variables: impl IntoIterator<Item = (N, V)>) -> Self
+    where
+        N: Into<String>,
+        V: Into<String>,
+    {
+        let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Self { environment: Some(variables.collect()), ..Self::default() }
+    }
+
+    /// Which interfaces to use, in the syntax of `NCCL_SOCKET_IFNAME`.
+    #[must_use]
+    pub fn interfaces(self, selector: &str) -> Self {
+        self.with(Setting::Interfaces, selector)
+    }
+
+    /// Uses addresses of this family only.
+    #[must_use]
+    pub fn family(self, family: Family) -> Self {
+        self.with(Setting::Family, family)
+    }
+
+    /// Where to meet when there is no unique id, such as `node0:29500`.
+    #[must_use]
+    pub fn root(self, address: &str) -> Self {
+        self.with(Setting::Root, address)
+    }
+
+    /// The secret that admits a rank to a job that meets at an address.
+    #[must_use]
+    pub fn job_key(self, key: &str) -> Self {
+        self.with(Setting::JobKey, key)
+    }
+
+    /// How long a join or a call may wait. `None` is for ever.
+    #[must_use]
+    pub fn timeout(self, timeout: Option<Duration>) -> Self {
+        self.with(Setting::Timeout, values::show_timeout(timeout))
+    }
+
+    /// How long a peer's kernel may be silent before a waiting call counts the link as lost.
+    #[must_use]
+    pub fn link_timeout(self, timeout: Option<Duration>) -> Self {
+        self.with(Setting::LinkTimeout, values::show_timeout(timeout))
+    }
+
+    /// The ports for every listener but a root whose port is written out.
+    #[must_use]
+    pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
+        self.with(Setting::PortRange, format_args!("{}-{}", ports.start(), ports.end()))
+    }
+
+    /// The address that peers should dial, for a host behind NAT.
+    #[must_use]
+    pub fn advertise(self, address: &str) -> Self {
+        self.with(Setting::Advertise, address)
+    }
+
+    /// Whether every TCP link uses TLS.
+    #[must_use]
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        self.with(Setting::Encrypt, encrypt)
+    }
+
+    /// Any setting, as the text that its variable would hold.
+    #[must_use]
+    pub fn with(self, setting: Setting, value: impl fmt::Display) -> Self {
+        self.with_given(setting, Given::new(setting.name(), &value.to_string(), Source::Code))
+    }
+
+    /// As [`with`](Self::with), for a value from a command's `flag`, which messages then name.
+    #[must_use]
+    pub fn with_flag(self, setting: Setting, flag: &str, value: &str) -> Self {
+        self.with_given(setting, Given::new(flag, value, Source::CommandLine))
+    }
+
+    /// Sets a setting by the name of its variable, such as `NCCL_SOCKET_IFNAME`. An empty value
+    /// unsets it. A wrong name or value is refused at once, and changes nothing.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let setting =
+            Setting::from_name(name).ok_or_else(|| names::unknown(name, &Source::Code))?;
+        let given = Given::new(name, value, Source::Code);
+        if !given.value().is_empty() {
+            settings::Values::default().take(setting, &given)?;
+        }
+        *self = std::mem::take(self).with_given(setting, given);
+        Ok(())
+    }
+
+    /// Names the join, to keep it apart from others that overlap with it at the same address.
+    #[must_use]
+    pub fn name(mut self, name: &str) -> Self {
+        name.clone_into(&mut self.name);
+        self
+    }
+
+    /// Makes the join fail with `settings-mismatch` unless every rank gives `name` this value.
+    #[must_use]
+    pub fn must_agree(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.agreed.insert(name.to_owned(), Some(value.to_string()));
+        self
+    }
+
+    /// As [`must_agree`](Self::must_agree), with the value that the variable `name` has in the
+    /// environment or in `nccl.conf`. Being unset counts as a value.
+    #[must_use]
+    pub fn must_agree_on_variable(mut self, name: &str) -> Self {
+        self.agreed.insert(name.to_owned(), None);
+        self
+    }
+
+    /// A flag that ends this process's waits, a join included, for as long as it is set.
+    #[must_use]
+    pub fn cancel(mut self, cancel: Cancel) -> Self {
+        self.cancel = Some(cancel);
+        self
+    }
+
+    /// Reads the other sources as they are now, and checks every value.
+    pub fn load(&self) -> Result<Settings> {
+        Settings::new(self, Sources::read(self)?)
+    }
+
+    /// The value of `RANKWIRE_LOG`, if there is one. Logging starts before the other settings are
+    /// checked, so their faults are left to [`load`](Self::load).
+    pub fn log_filter(&self) -> Option<Given> {
+        Sources::read(self).ok()?.setting(Setting::Log).cloned()
+    }
+
+    fn with_given(mut self, setting: Setting, given: Given) -> Self {
+        match given.value() {
+            "" => self.given.remove(&setting),
+            _ => self.given.insert(setting, given.secret_if(setting == Setting::JobKey)),
+        };
+        self
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("given", &self.given)
+            .field("name", &self.name)
+            .field("must_agree", &self.agreed.keys())
+            .finish_non_exhaustive()
+    }
+}

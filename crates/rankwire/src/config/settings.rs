@@ -1,0 +1,169 @@
+//! The values in force, checked and typed.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use rankwire_iface::{Family, ParseError, Selector, Target};
+use rankwire_proto::{Error, Result};
+use rankwire_socket::Cancel;
+
+use super::sources::Sources;
+use super::{Config, Given, Setting, values};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_secs(60);
+/// What an agreed variable that is not set shows as.
+const UNSET: &str = "(unset)";
+
+/// Every setting from every source, as of [`Config::load`].
+#[derive(Clone)]
+pub struct Settings {
+    pub(super) sources: Sources,
+    pub(super) values: Values,
+    pub(super) name: String,
+    agreed: Vec<(String, String)>,
+    cancel: Option<Cancel>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Values {
+    pub(super) selector: Selector,
+    pub(super) root: Option<Target>,
+    pub(super) advertise: Vec<Target>,
+    family: Option<Family>,
+    magic: Option<u64>,
+    pub(super) receive_buffer: Option<usize>,
+    pub(super) send_buffer: Option<usize>,
+    pub(super) retry_count: Option<u32>,
+    pub(super) retry_sleep: Option<Duration>,
+    timeout: Option<Duration>,
+    link_timeout: Option<Duration>,
+    port_range: Option<RangeInclusive<u16>>,
+    encrypt: bool,
+}
+
+impl Settings {
+    pub(super) fn new(config: &Config, sources: Sources) -> Result<Self> {
+        sources.check()?;
+        let mut values = Values {
+            timeout: Some(DEFAULT_TIMEOUT),
+            link_timeout: Some(DEFAULT_LINK_TIMEOUT),
+            ..Values::default()
+        };
+        for &setting in Setting::ALL {
+            if let Some(given) = sources.setting(setting) {
+                values.take(setting, given)?;
+            }
+        }
+        let agreed = config.agreed.iter().map(|(name, value)| {
+            let variable = sources.variable(name).filter(|_| value.is_none());
+            if variable.is_some_and(Given::is_secret) || name == Setting::JobKey.name() {
+                return Err(Error::invalid(format!(
+                    "{name} is a secret, so ranks cannot compare it"
+                )));
+            }
+            let value = value.as_deref().or(variable.map(Given::value)).unwrap_or(UNSET);
+            Ok((name.clone(), value.to_owned()))
+        });
+        let agreed = agreed.collect::<Result<_>>()?;
+        Ok(Self {
+            sources,
+            values,
+            name: config.name.clone(),
+            agreed,
+            cancel: config.cancel.clone(),
+        })
+    }
+
+    /// How `setting` was given, unless it has its default.
+    pub fn given(&self, setting: Setting) -> Option<&Given> {
+        self.sources.setting(setting)
+    }
+
+    /// Every `NCCL_`, `GLOO_` and `RANKWIRE_` variable that is set, in the environment or a file,
+    /// in the order of their names. Secrets are left out.
+    pub fn variables(&self) -> impl Iterator<Item = &Given> {
+        let is_shared =
+            |name: &str| ["NCCL_", "GLOO_", "RANKWIRE_"].iter().any(|p| name.starts_with(p));
+        self.sources.variables().filter(move |given| is_shared(given.name()) && !given.is_secret())
+    }
+
+    /// The names and values that every rank must agree on, in the order of their names.
+    pub fn agreed(&self) -> &[(String, String)] {
+        &self.agreed
+    }
+
+    /// The flag that ends waits.
+    pub fn cancel(&self) -> Option<&Cancel> {
+        self.cancel.as_ref()
+    }
+
+    /// How long a join or a call may wait. `None` is for ever.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.values.timeout
+    }
+
+    /// How long a peer's kernel may be silent while a call waits on it. `None` is for ever.
+    pub fn link_timeout(&self) -> Option<Duration> {
+        self.values.link_timeout
+    }
+
+    /// The only address family to use.
+    pub fn family(&self) -> Option<Family> {
+        self.values.family
+    }
+
+    /// The handshake's magic, unless it is the default.
+    pub fn magic(&self) -> Option<u64> {
+        self.values.magic
+    }
+
+    /// The ports that listeners may take.
+    pub fn port_range(&self) -> Option<RangeInclusive<u16>> {
+        self.values.port_range.clone()
+    }
+
+    /// Whether TCP links use TLS.
+    pub fn encrypt(&self) -> bool {
+        self.values.encrypt
+    }
+}
+
+impl Values {
+    pub(super) fn take(&mut self, setting: Setting, given: &Given) -> Result<()> {
+        self.parse(setting, given.value()).map_err(|why| given.refuse(why))
+    }
+
+    fn parse(&mut self, setting: Setting, text: &str) -> Result<(), String> {
+        let why = |error: ParseError| error.to_string();
+        match setting {
+            Setting::Interfaces => self.selector = text.parse().map_err(why)?,
+            Setting::Family => self.family = Some(values::family(text)?),
+            Setting::Magic => self.magic = Some(values::integer(text)?),
+            Setting::ReceiveBuffer => self.receive_buffer = values::buffer_size(text)?,
+            Setting::SendBuffer => self.send_buffer = values::buffer_size(text)?,
+            Setting::RetryCount => self.retry_count = Some(values::integer(text)?),
+            Setting::RetrySleep => {
+                self.retry_sleep =
+                    Some(Duration::from_millis(values::integer::<u32>(text)?.into()));
+            }
+            Setting::Root => self.root = Some(text.parse().map_err(why)?),
+            Setting::Timeout => self.timeout = values::timeout(text)?,
+            Setting::LinkTimeout => self.link_timeout = values::timeout(text)?,
+            Setting::PortRange => self.port_range = Some(values::port_range(text)?),
+            Setting::Advertise => self.advertise = values::advertised(text)?,
+            Setting::Encrypt => self.encrypt = values::switch(text)?,
+            // Any text is a key, and the filter is its subscriber's to judge.
+            Setting::JobKey | Setting::Log => {}
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Settings ")?;
+        f.debug_list().entries(Setting::ALL.iter().filter_map(|&s| self.given(s))).finish()
+    }
+}

@@ -1,0 +1,126 @@
+//! Settings in the terms of the socket core.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use rankwire_iface::{Family, Node};
+use rankwire_proto::{JobKey, Result, SocketType};
+use rankwire_socket::{
+    Bind, Credentials, Deadline, DialOptions, ListenOptions, Port, Retry, Target, Tuning,
+};
+
+use super::{Addresses, RootAddress, Settings};
+
+/// NCCL's defaults, for when only one of its two retry settings is given.
+const NCCL_RETRY_COUNT: u32 = 34;
+const NCCL_RETRY_SLEEP: Duration = Duration::from_millis(100);
+/// A link timeout that no job outlasts.
+const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+
+impl Settings {
+    /// The handshake under `key`, with the magic and the encryption that are set.
+    pub fn credentials(&self, key: JobKey) -> Result<Credentials> {
+        let mut credentials = Credentials::keyed(key);
+        if let Some(magic) = self.magic() {
+            credentials = credentials.with_magic(magic);
+        }
+        if self.encrypt() { credentials.encrypted() } else { Ok(credentials) }
+    }
+
+    /// The options of a listener, with the buffer sizes and the link timeout that are set.
+    pub fn listen_options(&self, credentials: Credentials, kind: SocketType) -> ListenOptions {
+        ListenOptions { tuning: self.tuning(), ..ListenOptions::new(credentials, kind) }
+    }
+
+    /// The options of a dial, with the retries, buffer sizes and link timeout that are set.
+    pub fn dial_options(&self, credentials: Credentials, kind: SocketType) -> DialOptions {
+        let retry = match (self.values.retry_count, self.values.retry_sleep) {
+            (None, None) => Retry::UntilDeadline,
+            (count, sleep) => Retry::Counted {
+                count: count.unwrap_or(NCCL_RETRY_COUNT),
+                sleep: sleep.unwrap_or(NCCL_RETRY_SLEEP),
+            },
+        };
+        DialOptions { retry, tuning: self.tuning(), ..DialOptions::new(credentials, kind) }
+    }
+
+    /// The end of a wait that starts now, under the timeout and the cancel flag.
+    pub fn deadline(&self) -> Deadline {
+        let deadline = self.timeout().map_or_else(Deadline::never, Deadline::after);
+        match self.cancel() {
+            Some(cancel) => deadline.or_cancel(cancel),
+            None => deadline,
+        }
+    }
+
+    /// The ports that a listener may take.
+    pub fn port(&self) -> Port {
+        self.port_range().map_or(Port::Any, Port::Range)
+    }
+
+    fn tuning(&self) -> Tuning {
+        Tuning {
+            receive_buffer: self.values.receive_buffer,
+            send_buffer: self.values.send_buffer,
+            link_timeout: self.link_timeout().unwrap_or(FOR_EVER),
+        }
+    }
+}
+
+impl RootAddress {
+    /// Where the root listens: exactly at a literal address of this host, and otherwise everywhere.
+    /// A name may resolve differently elsewhere, and an address that is not ours may be translated
+    /// to one that is.
+    pub fn bind(&self) -> Bind {
+        let port = match self.target.port {
+            Some(port) => Port::Exact(port),
+            None => Port::FirstFree(self.ports.clone()),
+        };
+        Bind { ip: self.own_ip(), port, device: None }
+    }
+
+    /// What a dial to the root tries.
+    pub fn targets(&self) -> Vec<Target> {
+        let Node::Name(name) = &self.target.node else {
+            return self.addresses().into_iter().map(Target::tcp).collect();
+        };
+        let named = self.ports.iter().map(|&port| Target::name(name, port));
+        match self.family {
+            Some(family) => named.map(|target| target.with_family(family == Family::V6)).collect(),
+            None => named.collect(),
+        }
+    }
+
+    /// The address with each port, if it is a literal. A name gives none.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        let literal = self.target.ip().and_then(|_| self.target.resolve().ok()?.pop());
+        let with_port = |&port| {
+            let mut address = literal?;
+            address.set_port(port);
+            Some(address)
+        };
+        self.ports.iter().filter_map(with_port).collect()
+    }
+}
+
+impl Addresses {
+    /// The listener that any route can reach.
+    pub fn bind(&self, port: Port) -> Bind {
+        Bind { ip: self.only, port, device: None }
+    }
+
+    /// The second listener, if an interface is named: it answers through that interface whatever
+    /// the routing table says. The kernel does not always allow that, hence the two.
+    pub fn device_bind(&self, port: Port) -> Option<Bind> {
+        Some(Bind { device: Some(self.named.first()?.name.clone()), ..self.bind(port) })
+    }
+
+    /// What a dial from this host to another host's listeners tries, best first.
+    pub fn targets(&self, ips: &[IpAddr], port: u16, device_port: Option<u16>) -> Vec<Target> {
+        let to = |ip: &IpAddr, port| Target::tcp(SocketAddr::new(*ip, port));
+        let bound = self.named.first().zip(ips.first()).map(|(nic, ip)| {
+            to(ip, device_port.unwrap_or(port)).via(&nic.name).with_source(nic.address)
+        });
+        bound.into_iter().chain(ips.iter().map(|ip| to(ip, port))).collect()
+    }
+}
