@@ -40,6 +40,8 @@ mod poller;
 mod random;
 mod stream;
 mod sys;
+#[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
+mod tls;
 
 pub use rankwire_proto::handshake::{Credentials, DEFAULT_MAGIC, NCCL_MAGIC};
 pub use rankwire_proto::judge::{DialEvidence, LinkHealth, ListenerReport};

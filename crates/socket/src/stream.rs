@@ -35,8 +35,8 @@ impl Stream {
         self.fd.socket()
     }
 
-    pub(crate) fn is_registered(&self) -> bool {
-        self.registration.is_some()
+    pub(crate) fn gets_events(&self) -> bool {
+        self.registration.is_some() && !self.is_inherited()
     }
 
     pub(crate) fn is_inherited(&self) -> bool {

@@ -78,7 +78,9 @@ impl DialEvidence {
             // The hello lies in its queue, so it is the listener that is slow.
             Cause::NotAPeer if listener.queued > 0 && is_mute(path) => Cause::PeerStalled,
             // It is listening, and yet something else answered in its place.
-            Cause::NotAPeer => Cause::PortHijacked,
+            Cause::NotAPeer if !matches!(path.current(), Some(Outcome::Insecure(_))) => {
+                Cause::PortHijacked
+            }
             _ => cause,
         }
     }
@@ -147,6 +149,10 @@ impl DialEvidence {
                 MOVE_THE_PORT,
             ),
             (_, Some(Outcome::Refused(refusal))) => refusal::explanation(*refusal),
+            (_, Some(Outcome::Insecure(_))) => (
+                "something on the path alters or drops the traffic, or the listener exited just then",
+                "look for a proxy, a firewall that inspects TLS, or a faulty NIC between the hosts",
+            ),
             (Cause::WrongJob, _) => refusal::explanation(crate::handshake::Refusal::Key),
             (Cause::NameUnresolved, _) => (
                 "the name is misspelt, its host is not registered yet, or this host's DNS is down",
@@ -257,6 +263,9 @@ fn is_mute(path: &PathEvidence) -> bool {
 }
 
 fn has_connected(path: &PathEvidence) -> bool {
-    use Outcome::{Closed, Echo, Foreign, Mute, Refused, Unproven};
-    matches!(path.current(), Some(Mute { .. } | Closed | Foreign(_) | Echo | Unproven | Refused(_)))
+    use Outcome::{Closed, Echo, Foreign, Insecure, Mute, Refused, Unproven};
+    matches!(
+        path.current(),
+        Some(Mute { .. } | Closed | Foreign(_) | Echo | Unproven | Insecure(_) | Refused(_))
+    )
 }

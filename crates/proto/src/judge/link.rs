@@ -152,6 +152,22 @@ pub fn judge_broken_link(errno: i32, peer: Party) -> Error {
     error.with_note(format!("the socket reported {name}"))
 }
 
+/// What it means that TLS failed on an established link, for `reason`.
+pub fn judge_tampering(reason: &str, peer: Party) -> Error {
+    Error::new(
+        Cause::NotAPeer,
+        format!("bytes on the encrypted link to {peer} were altered on their way"),
+    )
+    .with_peer(peer)
+    .with_note(format!("TLS said: {reason}"))
+    .with_likely(
+        "a faulty NIC, cable or switch corrupts packets, or someone on the path changes them",
+    )
+    .with_advice(
+        "look at the error counters (`ethtool -S`) on both hosts; none of those bytes was used",
+    )
+}
+
 fn link_lost(peer: Party) -> Error {
     Error::new(Cause::LinkLost, format!("the link to {peer} is lost"))
         .with_peer(peer)

@@ -12,7 +12,7 @@ mod refusal;
 
 pub use self::dial::DialEvidence;
 pub use self::errno::errno_name;
-pub use self::link::{LinkHealth, LinkSample, LinkWatch, judge_broken_link};
+pub use self::link::{LinkHealth, LinkSample, LinkWatch, judge_broken_link, judge_tampering};
 pub use self::listener::ListenerReport;
 pub use self::path::{Neighbour, Outcome, PathEvidence};
 pub use self::refusal::judge_refused_caller;

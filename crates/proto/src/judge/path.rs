@@ -47,6 +47,8 @@ pub enum Outcome {
     Echo,
     /// A reply came that does not prove the key.
     Unproven,
+    /// The listener proved the key, and then TLS failed for this reason.
+    Insecure(String),
     /// The listener refused.
     Refused(Refusal),
 }
@@ -141,6 +143,7 @@ impl PathEvidence {
             Some(Outcome::Mute { .. } | Outcome::Closed | Outcome::Foreign(_) | Outcome::Echo) => {
                 Cause::NotAPeer
             }
+            Some(Outcome::Insecure(_)) => Cause::NotAPeer,
             Some(Outcome::Unproven) => Cause::WrongJob,
             Some(Outcome::Refused(refusal)) => refusal.cause(),
         }
@@ -224,6 +227,9 @@ impl PathEvidence {
             }
             Outcome::Closed => "it connected, and was closed with no reply to the hello".into(),
             Outcome::Foreign(bytes) => format!("it answered with {}", describe_bytes(bytes)),
+            Outcome::Insecure(reason) => {
+                format!("it proved the key, and then TLS failed: {reason}")
+            }
             Outcome::Echo => "it sent our own hello back".into(),
             Outcome::Unproven => "its reply does not prove the job key".into(),
             Outcome::Refused(refusal) => super::refusal::observation(*refusal, "the listener"),

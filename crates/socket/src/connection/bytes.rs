@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytes::BufMut;
-use rankwire_proto::judge::judge_broken_link;
+use rankwire_proto::judge::{judge_broken_link, judge_tampering};
 use rankwire_proto::{Cause, Error, Result};
 
 use super::Connection;
@@ -13,6 +13,7 @@ use crate::failure::{errno, would_block};
 use crate::os_error;
 use crate::sys::fork::{descriptor_limit, raise_limit};
 use crate::sys::io::{Arrival, MAX_FDS, receive, receive_buf, send, sendable};
+use crate::tls::Session;
 
 /// What a read gave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +38,23 @@ impl Connection {
         if buffers.iter().all(|buffer| buffer.is_empty()) {
             return Ok(Received::Bytes(0));
         }
-        Ok(self.read_by(|fd| receive(fd, buffers, None))?.0)
+        let read = self.read_by(|fd, tls, readable| {
+            let Some(tls) = tls else { return receive(fd, buffers, None) };
+            let room = buffers.iter().map(|buffer| buffer.len()).sum();
+            let mut buffers = buffers.iter_mut().map(|buffer| &mut **buffer);
+            let mut current: &mut [u8] = &mut [];
+            tls.receive(fd, readable, room, |mut bytes| {
+                while !bytes.is_empty() {
+                    if current.is_empty() {
+                        current = buffers.next().unwrap_or_default();
+                    }
+                    let fits = bytes.len().min(current.len());
+                    current.put_slice(&bytes[..fits]);
+                    bytes = &bytes[fits..];
+                }
+            })
+        });
+        Ok(read?.0)
     }
 
     /// Like [`read`](Self::read), into the spare capacity of `buffer`, which need not be zeroed.
@@ -45,7 +62,13 @@ impl Connection {
         if !buffer.has_remaining_mut() {
             return Ok(Received::Bytes(0));
         }
-        Ok(self.read_by(|fd| receive_buf(fd, buffer, None))?.0)
+        let read = self.read_by(|fd, tls, readable| match tls {
+            Some(tls) => {
+                tls.receive(fd, readable, buffer.chunk_mut().len(), |bytes| buffer.put_slice(bytes))
+            }
+            None => receive_buf(fd, buffer, None),
+        });
+        Ok(read?.0)
     }
 
     /// Like [`read_buf`](Self::read_buf), and appends to `fds` the descriptors that came with the
@@ -61,7 +84,7 @@ impl Connection {
         if !buffer.has_remaining_mut() || !self.passes_fds() {
             return self.read_buf(buffer);
         }
-        match self.read_by(|fd| receive_buf(fd, buffer, Some(fds)))? {
+        match self.read_by(|fd, _, _| receive_buf(fd, buffer, Some(fds)))? {
             (_, true) => {
                 let limit = descriptor_limit();
                 Err(Error::new(Cause::FdsExhausted, "descriptors that the peer sent were lost")
@@ -89,7 +112,8 @@ impl Connection {
             // The listener reads the proof by itself, and would drop descriptors that came with it.
             self.flush()?;
         }
-        let Some((proof, _)) = self.proof.take() else {
+        self.owing_since = None;
+        let Some(proof) = self.proof.take() else {
             return self.send_slices(sendable(buffers), fds);
         };
         let joined = [&[IoSlice::new(&proof)], sendable(buffers)].concat();
@@ -101,10 +125,10 @@ impl Connection {
     /// Sends what the connection itself still holds, and says whether all of it has gone. If not,
     /// call it again at the next event.
     pub fn flush(&mut self) -> Result<bool> {
-        if self.proof.is_some() {
+        if self.has_unsent() {
             self.write_vectored(&[])?;
         }
-        Ok(true)
+        Ok(!self.has_unsent())
     }
 
     /// Tells the peer that nothing more will be sent. Reading goes on.
@@ -112,9 +136,16 @@ impl Connection {
         self.shutdown(Shutdown::Write)
     }
 
-    /// Shuts down one direction, or both.
+    /// Shuts down one direction, or both, as soon as [`flush`](Self::flush) has sent everything.
     pub fn shutdown(&mut self, how: Shutdown) -> Result<()> {
         self.flush()?;
+        self.shutdown = Some(how);
+        self.shut_down_if_sent()
+    }
+
+    fn shut_down_if_sent(&mut self) -> Result<()> {
+        let is_sent = !self.has_unsent();
+        let Some(how) = self.shutdown.take_if(|_| is_sent) else { return Ok(()) };
         match self.stream.socket().shutdown(how) {
             Err(error) if errno(&error) != libc::ENOTCONN => Err(self.broken(error)),
             _ => Ok(()),
@@ -125,6 +156,10 @@ impl Connection {
     pub fn passes_fds(&mut self) -> bool {
         let (is_unix, stream) = (self.is_unix(), &self.stream);
         *self.same_user.get_or_insert_with(|| is_unix && stream.other_user().is_none())
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.proof.is_some() || self.tls.as_ref().is_some_and(|tls| tls.has_unsent())
     }
 
     fn check_fds(&mut self, buffers: &[IoSlice], fds: &[BorrowedFd]) -> Result<()> {
@@ -144,13 +179,14 @@ impl Connection {
     /// Also says whether descriptors were lost.
     fn read_by(
         &mut self,
-        receive: impl FnOnce(BorrowedFd) -> io::Result<Arrival>,
+        receive: impl FnOnce(BorrowedFd, Option<&mut Session>, bool) -> io::Result<Arrival>,
     ) -> Result<(Received, bool)> {
-        self.flush()?;
+        // If the peer is gone, what it sent before is still to be read.
+        let _ = self.flush();
         if !self.is_readable() {
             return Ok((Received::Blocked, false));
         }
-        match receive(self.stream.as_fd()) {
+        match receive(self.stream.as_fd(), self.tls.as_deref_mut(), self.readable) {
             Ok(Arrival { len: 0, .. }) => Ok((Received::Closed, false)),
             Ok(arrival) => {
                 self.readable = arrival.maybe_more || self.closing;
@@ -169,28 +205,33 @@ impl Connection {
 
     fn send_slices(&mut self, slices: &[IoSlice], fds: &[BorrowedFd]) -> Result<usize> {
         let total: usize = slices.iter().map(|slice| slice.len()).sum();
-        if total == 0 || !self.is_writable() {
+        if total == 0 && !self.has_unsent() || !self.is_writable() {
             return Ok(0);
         }
-        let sent = match send(self.stream.as_fd(), slices, fds) {
+        let result = match &mut self.tls {
+            Some(tls) => tls.send(self.stream.as_fd(), slices),
+            None => send(self.stream.as_fd(), slices, fds),
+        };
+        let sent = match result {
             Ok(sent) => sent,
             Err(error) if would_block(&error) => 0,
             Err(error) => return Err(self.broken(error)),
         };
-        self.writable = sent == total;
+        self.writable = sent == total && !self.has_unsent();
         // A Unix socket is reported writable each time that the peer reads, and TCP only after a
         // write has blocked, so only the former is worth a call to stop watching.
         if !self.writable || self.is_unix() {
             self.stream.watch_writes(!self.writable).map_err(|error| self.broken(error))?;
         }
-        Ok(sent)
+        self.shut_down_if_sent().map(|()| sent)
     }
 
     #[cold]
     pub(super) fn broken(&self, error: io::Error) -> Error {
-        match errno(&error) {
-            libc::EBADF => os_error("use the connection", error),
-            errno => judge_broken_link(errno, self.peer_party()),
+        match error.raw_os_error() {
+            Some(libc::EBADF) => os_error("use the connection", error),
+            Some(errno) => judge_broken_link(errno, self.peer_party()),
+            None => judge_tampering(&error.to_string(), self.peer_party()),
         }
     }
 }

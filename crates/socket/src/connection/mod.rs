@@ -4,7 +4,7 @@ mod bytes;
 mod link;
 mod transfer;
 
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,7 @@ use crate::poller::Registration;
 use crate::stream::{Stream, canonical};
 use crate::sys::fork::Fd;
 pub use crate::sys::io::MAX_FDS;
+use crate::tls::Session;
 use crate::{Event, Poller, Tuning, os_error};
 
 /// A TCP or Unix stream whose other end has passed the handshake.
@@ -37,7 +38,12 @@ pub struct Connection {
     peer: Caller,
     /// `None` on a Unix socket.
     peer_addr: Option<SocketAddr>,
-    proof: Option<(Box<Message>, Instant)>,
+    proof: Option<Box<Message>>,
+    /// Since when the listener has been waiting for the end of the handshake.
+    owing_since: Option<Instant>,
+    tls: Option<Box<Session>>,
+    /// A shutdown that waits for TLS to send what it holds.
+    shutdown: Option<Shutdown>,
     readable: bool,
     writable: bool,
     /// The end of the stream has been announced, so no further event will come for it.
@@ -68,6 +74,9 @@ impl Connection {
             peer,
             peer_addr,
             proof: None,
+            owing_since: None,
+            tls: None,
+            shutdown: None,
             readable: true,
             writable: true,
             closing: false,
@@ -78,10 +87,13 @@ impl Connection {
     }
 
     /// The listener says nothing until it has the proof, so there is nothing to read yet.
-    pub(crate) fn owing(mut self, proof: Message, now: Instant) -> Self {
-        self.proof = Some((Box::new(proof), now));
-        self.readable = false;
-        self
+    /// Under TLS the proof has gone already, and it is the last flight that is owed.
+    pub(crate) fn owing(self, proof: Option<Message>, now: Instant) -> Self {
+        Self { proof: proof.map(Box::new), owing_since: Some(now), readable: false, ..self }
+    }
+
+    pub(crate) fn with_tls(self, tls: Option<Box<Session>>) -> Self {
+        Self { tls, ..self }
     }
 
     /// Takes over a connected TCP or Unix stream, with no handshake.
@@ -98,8 +110,13 @@ impl Connection {
         Ok(Self::new(Stream::new(Fd::adopt(fd)), Caller { id: 0, socket_type }, peer_addr, tuning))
     }
 
-    /// Gives up the descriptor.
+    /// Gives up the descriptor, unless the connection is encrypted.
     pub fn into_fd(mut self) -> Result<OwnedFd> {
+        if self.is_encrypted() {
+            return Err(Error::invalid(
+                "an encrypted connection cannot go on as a bare descriptor",
+            ));
+        }
         self.flush()?;
         self.stream.into_fd().map_err(|error| os_error("give up a socket", error))
     }
@@ -127,12 +144,16 @@ impl Connection {
 
     /// Whether a read may give anything but [`Received::Blocked`].
     pub fn is_readable(&self) -> bool {
-        self.readable || !self.stream.is_registered()
+        self.has_more() || !self.stream.gets_events()
     }
 
     /// Whether a write may take any bytes.
     pub fn is_writable(&self) -> bool {
-        self.writable || !self.stream.is_registered()
+        self.writable || !self.stream.gets_events()
+    }
+
+    fn has_more(&self) -> bool {
+        self.readable || self.tls.as_ref().is_some_and(|tls| tls.has_unread())
     }
 
     /// Makes the next read and the next write ask the kernel, without waiting for an event.
@@ -142,7 +163,7 @@ impl Connection {
 
     /// A moment in the past while the proof is unsent: [`flush`](Self::flush) before sleeping.
     pub fn deadline(&self) -> Option<Instant> {
-        self.proof.as_ref().map(|(_, since)| *since)
+        self.owing_since
     }
 
     /// What the connection is for.
@@ -153,6 +174,11 @@ impl Connection {
     /// The id of the other end: the caller's if this end accepted, and else the listener's.
     pub fn peer_id(&self) -> u64 {
         self.peer.id
+    }
+
+    /// Whether the bytes travel under TLS.
+    pub fn is_encrypted(&self) -> bool {
+        self.tls.is_some()
     }
 
     /// Whether this is a Unix socket.

@@ -166,7 +166,7 @@ impl Connection {
                 Received::Blocked => break,
                 Received::Closed => return Err(self.closed_early(*offset, len)),
             }
-            if !self.readable {
+            if !self.has_more() {
                 break;
             }
         }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::PollFlags;
 use nix::sys::socket::{setsockopt, sockopt};
+use rankwire_proto::error::Icmp;
 use rankwire_proto::handshake::{Dialled, Dialling, MAX_MESSAGE_LEN, Message, Refusal};
 use rankwire_proto::judge::Outcome;
 use socket2::Domain;
@@ -17,6 +18,7 @@ use crate::failure::{errno, would_block};
 use crate::stream::{Stream, canonical, unix_address};
 use crate::sys::fork::descriptor_limit;
 use crate::sys::info::{defer_port_choice, take_icmp, tcp_info};
+use crate::tls::{Keys, Session};
 use crate::{DialOptions, Event, host, random_bytes};
 
 #[derive(Debug)]
@@ -29,12 +31,14 @@ pub(super) struct Attempt {
     handshake: Dialling,
     /// It has connected, and the hello has gone.
     pub(super) greeted: bool,
+    /// There from the listener's reply on, if the connection is to be encrypted.
+    pub(super) tls: Option<Box<Session>>,
 }
 
 /// Where an attempt stands.
 pub(super) enum Step {
     Waiting,
-    /// With the proof to send, unless the dialect has none.
+    /// With the proof, if that is still to be sent.
     Won(Option<Message>),
     Lost(Outcome),
     /// The right listener has said no.
@@ -65,15 +69,20 @@ impl Attempt {
         let ids = (options.caller, options.wanted);
         let handshake =
             Dialling::new(&options.credentials, options.socket_type, ids, encrypt, random_bytes());
-        Ok(Self { stream, started: now, path, address, handshake, greeted: false })
+        Ok(Self { stream, started: now, path, address, handshake, greeted: false, tls: None })
     }
 
     /// With no event it tries the hello: within a host, the connection is up when `connect` returns.
-    pub(super) fn advance(&mut self, event: Option<&Event>) -> Step {
-        if !self.greeted {
-            return self.greet(event);
+    pub(super) fn advance(&mut self, event: Option<&Event>, keys: Option<&Keys>) -> Step {
+        if !self.greeted
+            && let Some(step) = self.greet(event)
+        {
+            return step;
         }
         let Some(event) = event.filter(|event| event.is_readable()) else { return Step::Waiting };
+        if self.tls.is_some() {
+            return self.secure(&[]);
+        }
         loop {
             let mut room = [0; MAX_MESSAGE_LEN];
             let dialled = match self.stream.receive(&mut room[..self.handshake.wanted()]) {
@@ -85,41 +94,57 @@ impl Attempt {
                 Ok(bytes) => self.handshake.receive(bytes),
             };
             match dialled {
-                Some(dialled) => return self.conclude(dialled),
+                Some(dialled) => return self.conclude(dialled, keys),
                 None if event.is_closed() => {}
                 None => return Step::Waiting,
             }
         }
     }
 
-    fn greet(&mut self, event: Option<&Event>) -> Step {
+    /// Sends the hello if the socket has connected. `None` means that a reply is awaited.
+    fn greet(&mut self, event: Option<&Event>) -> Option<Step> {
         if event.is_some_and(|event| event.flags().contains(PollFlags::POLLERR)) {
             // SO_ERROR goes first, because reading the error queue resets it.
             let error = self.stream.socket().take_error().unwrap_or_else(Some);
-            match (error.as_ref().map(errno), take_icmp(self.stream.as_fd())) {
-                (None, None) => {}
-                (errno, icmp) => {
-                    let errno = errno.unwrap_or(libc::EHOSTUNREACH);
-                    return Step::Lost(Outcome::Failed { errno, icmp });
-                }
+            let icmp = take_icmp(self.stream.as_fd());
+            if error.is_some() || icmp.is_some() {
+                let errno = error.as_ref().map_or(libc::EHOSTUNREACH, errno);
+                return Some(lost(errno, icmp));
             }
         }
         match self.stream.send_whole(self.handshake.hello()) {
             Ok(()) => self.greeted = true,
-            Err(error) if would_block(&error) => return Step::Waiting,
-            Err(error) => return self.failed(errno(&error)),
+            Err(error) if would_block(&error) => return Some(Step::Waiting),
+            Err(error) => return Some(self.failed(errno(&error))),
         }
         match self.handshake.wanted() {
-            0 if self.is_self_connected() => Step::Lost(Outcome::SelfConnect),
-            0 => self.won(None),
-            // A server that speaks first has already used up this event.
-            _ => self.advance(event),
+            0 if self.is_self_connected() => Some(Step::Lost(Outcome::SelfConnect)),
+            0 => Some(self.won(None)),
+            _ => None,
         }
     }
 
-    fn conclude(&mut self, dialled: Dialled) -> Step {
+    /// Advances the TLS handshake, whose first flight goes behind `proof`.
+    fn secure(&mut self, proof: &[u8]) -> Step {
+        match self.tls.as_mut().map(|tls| tls.shake_hands(self.stream.as_fd(), proof)) {
+            Some(Ok(true)) => self.won(None),
+            Some(Err(error)) => Step::Lost(Outcome::Insecure(error.to_string())),
+            _ => Step::Waiting,
+        }
+    }
+
+    fn conclude(&mut self, dialled: Dialled, keys: Option<&Keys>) -> Step {
         Step::Lost(match dialled {
-            Dialled::Accepted(proof) => return self.won(Some(proof)),
+            Dialled::Accepted(proof) => {
+                match keys.filter(|_| self.address.is_some()).map(Keys::connect) {
+                    None => return self.won(Some(proof)),
+                    Some(Ok(tls)) => {
+                        self.tls = Some(tls);
+                        return self.secure(&proof);
+                    }
+                    Some(Err(error)) => Outcome::Insecure(error.to_string()),
+                }
+            }
             Dialled::Refused { refusal, proof: Some(proof) } => {
                 let _ = self.stream.send_whole(&proof);
                 if refusal.is_final() {
@@ -145,13 +170,7 @@ impl Attempt {
     }
 
     fn failed(&self, errno: i32) -> Step {
-        Step::Lost(match errno {
-            libc::EPIPE | libc::ECONNRESET => Outcome::Closed,
-            errno => Outcome::Failed {
-                errno,
-                icmp: self.address.and_then(|_| take_icmp(self.stream.as_fd())),
-            },
-        })
+        lost(errno, self.address.and_then(|_| take_icmp(self.stream.as_fd())))
     }
 
     fn hung_up(&self) -> Outcome {
@@ -183,6 +202,7 @@ impl Attempt {
     /// Where an attempt that has connected stands.
     pub(super) fn standing(&self) -> Option<Outcome> {
         self.greeted.then(|| match self.handshake.received() {
+            _ if self.tls.is_some() => Outcome::Insecure("no answer came".into()),
             [] => {
                 let acknowledged = tcp_info(self.stream.as_fd()).is_none_or(|tcp| tcp.unacked == 0);
                 Outcome::Mute { acknowledged }
@@ -198,6 +218,13 @@ impl Attempt {
     pub(super) fn awaited(&self, slot: u16) -> Awaited<'_> {
         self.stream.awaited(slot, if self.greeted { PollFlags::POLLIN } else { PollFlags::POLLOUT })
     }
+}
+
+fn lost(errno: i32, icmp: Option<Icmp>) -> Step {
+    Step::Lost(match errno {
+        libc::EPIPE | libc::ECONNRESET => Outcome::Closed,
+        errno => Outcome::Failed { errno, icmp },
+    })
 }
 
 fn connect(target: &Target, options: &DialOptions) -> io::Result<Stream> {

@@ -21,6 +21,7 @@ use self::resolve::Lookup;
 pub use self::target::Target;
 use crate::deadline::Awaited;
 use crate::poller::Registration;
+use crate::tls::Keys;
 use crate::{Connection, Deadline, DialOptions, Event, Generation, Poller, os_error};
 
 /// The slot of name lookups. Attempts have the others.
@@ -39,6 +40,8 @@ const MAX_TARGETS: usize = 4096;
 #[derive(Debug)]
 pub struct Dial {
     options: DialOptions,
+    /// For TLS. They are derived at the first TCP attempt.
+    keys: Option<Keys>,
     registration: Option<Registration>,
     paths: Vec<Path>,
     attempts: Slab<Attempt>,
@@ -58,6 +61,7 @@ impl Dial {
         let now = Instant::now();
         let mut dial = Self {
             options: options.clone(),
+            keys: None,
             registration: None,
             paths: Vec::with_capacity(1),
             attempts: Slab::with_capacity(1),

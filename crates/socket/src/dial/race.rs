@@ -14,6 +14,7 @@ use super::target::{Place, Target};
 use super::{Dial, LOOKUPS};
 use crate::failure::errno;
 use crate::options::keep_alive;
+use crate::tls::Keys;
 use crate::{Connection, Event};
 
 /// The older of two sockets is kept this long, because ARP gives its verdict only after 3 s.
@@ -69,6 +70,9 @@ impl Dial {
         if path.due.is_some() || path.given_up {
             return Ok(None);
         }
+        if self.keys.is_none() && path.target.address().is_some() {
+            self.keys = Keys::new(&self.options.credentials)?;
+        }
         path.evidence.attempts += 1;
         match Attempt::start(&path.target, index, &self.options, now) {
             Ok(attempt) => {
@@ -110,7 +114,7 @@ impl Dial {
     fn advance_attempt(&mut self, slot: usize, event: Option<&Event>, now: Instant) -> Progress {
         let Some(attempt) = self.attempts.get_mut(slot) else { return Ok(None) };
         let (index, was_greeted) = (attempt.path, attempt.greeted);
-        let mut step = attempt.advance(event);
+        let mut step = attempt.advance(event, self.keys.as_ref());
         if event.is_none() && matches!(step, Step::Waiting | Step::Won(_)) {
             let stream = &mut attempt.stream;
             let watched = stream
@@ -172,15 +176,16 @@ impl Dial {
         event: Option<&Event>,
         now: Instant,
     ) -> Connection {
-        let Attempt { stream, path, .. } = self.attempts.remove(slot);
+        let Attempt { stream, path, tls, .. } = self.attempts.remove(slot);
         let (options, address) = (&self.options, self.paths[path].target.address());
-        if proof.is_none() && address.is_some() {
+        let is_nccl = options.credentials.key().is_none();
+        if is_nccl && address.is_some() {
             // One of our listeners would send the keepalives, but this may be NCCL's.
             let _ = keep_alive(&stream.socket(), options.tuning.link_timeout);
         }
         let peer = Caller { id: options.wanted, socket_type: options.socket_type };
-        let mut connection = Connection::new(stream, peer, address, &options.tuning);
-        if let Some(proof) = proof {
+        let mut connection = Connection::new(stream, peer, address, &options.tuning).with_tls(tls);
+        if !is_nccl {
             connection = connection.owing(proof, now);
         }
         if let Some(event) = event.filter(|event| event.is_closed()) {

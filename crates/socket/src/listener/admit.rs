@@ -79,7 +79,7 @@ impl Listener {
         self.counts.seen += 1;
         let mut pending = Pending::new(stream, peer, now, self.counts.seen);
         // The hello has usually arrived by the time that we are woken.
-        if let Some(end) = pending.advance(&self.admission, self.same_user, false) {
+        if let Some(end) = pending.advance(&self.terms, false) {
             return self.finish(pending, end, now);
         }
         while self.is_full() && self.make_room(now) {}
@@ -91,7 +91,7 @@ impl Listener {
 
     pub(super) fn advance_pending(&mut self, slot: u16, closed: bool, now: Instant) {
         let Some(pending) = self.pending.get_mut(slot) else { return };
-        match pending.advance(&self.admission, self.same_user, closed) {
+        match pending.advance(&self.terms, closed) {
             Some(end) => self.end(slot, end, now),
             None => self.pending.requeue(slot),
         }
@@ -125,7 +125,7 @@ impl Listener {
     fn drop_if_idle(&mut self, slot: u16, now: Instant) {
         let Some(pending) = self.pending.get_mut(slot) else { return };
         let was_greeted = pending.handshake.is_greeted();
-        match pending.advance(&self.admission, self.same_user, false) {
+        match pending.advance(&self.terms, false) {
             None if pending.handshake.is_greeted() != was_greeted => self.pending.requeue(slot),
             end => self.end(slot, end.unwrap_or(End::Silent), now),
         }
@@ -143,7 +143,7 @@ impl Listener {
                 self.counts.admitted += 1;
                 let connection =
                     Connection::new(pending.stream, caller, pending.peer, &self.tuning);
-                self.admitted.push_back(connection);
+                self.admitted.push_back(connection.with_tls(pending.securing.map(|(_, tls)| tls)));
             }
             End::Refused(refusal, caller) => {
                 let judge =

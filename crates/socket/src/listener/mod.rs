@@ -22,7 +22,7 @@ use socket2::{Domain, SockRef, Type};
 use self::bind::BACKLOG;
 pub use self::bind::{Bind, Port};
 use self::findings::Findings;
-use self::pending::PendingSet;
+use self::pending::{PendingSet, Terms};
 use self::probe::Probe;
 use crate::failure::{errno, unix_label};
 use crate::options::keep_alive;
@@ -30,6 +30,7 @@ use crate::poller::Registration;
 use crate::stream::{Stream, canonical, unix_address};
 use crate::sys::fork::Fd;
 use crate::sys::info::{drops, tcp_info};
+use crate::tls::Keys;
 use crate::{Connection, Event, ListenOptions, Poller, Tuning, os_error};
 
 /// The slot of the listening socket. Pending handshakes have the others.
@@ -44,8 +45,7 @@ const LISTENING: u16 = u16::MAX;
 pub struct Listener {
     stream: Stream,
     place: Place,
-    admission: Admission,
-    same_user: bool,
+    terms: Terms,
     tuning: Tuning,
     registration: Option<Registration>,
     pending: PendingSet,
@@ -70,7 +70,7 @@ impl Listener {
     /// Listens on a TCP port.
     pub fn bind(bind: &Bind, options: &ListenOptions) -> Result<Self> {
         let opened = bind.listen(&options.tuning).map_err(|error| error.with_phase(Phase::Listen));
-        opened.map(|(stream, address)| Self::new(stream, Place::Tcp(address), options))
+        opened.and_then(|(stream, address)| Self::new(stream, Place::Tcp(address), options))
     }
 
     /// Listens on an abstract Unix name, given without its leading NUL.
@@ -95,7 +95,7 @@ impl Listener {
             Ok(stream)
         });
         match opened {
-            Ok(stream) => Ok(Some(Self::new(stream, Place::Unix(name.into()), options))),
+            Ok(stream) => Self::new(stream, Place::Unix(name.into()), options).map(Some),
             Err(error) if errno(&error) == libc::EADDRINUSE => Ok(None),
             Err(error) => Err(os_error(format_args!("listen on {}", unix_label(name)), error)),
         }
@@ -120,21 +120,22 @@ impl Listener {
             Ok(canonical(&socket.local_addr()?).map_or(Place::Unix(name.into()), Place::Tcp))
         };
         let place = adopt().map_err(|error: io::Error| os_error("adopt a listener", error))?;
-        Ok(Self::new(Stream::new(Fd::adopt(fd)), place, options))
+        Self::new(Stream::new(Fd::adopt(fd)), place, options)
     }
 
-    fn new(stream: Stream, place: Place, options: &ListenOptions) -> Self {
+    fn new(stream: Stream, place: Place, options: &ListenOptions) -> Result<Self> {
         let is_tcp = matches!(place, Place::Tcp(_));
-        Self {
+        let keys = if is_tcp { Keys::new(&options.credentials)? } else { None };
+        let admission = Admission {
+            credentials: options.credentials.clone(),
+            id: options.id,
+            types: options.types.clone(),
+            encrypt: keys.is_some(),
+        };
+        Ok(Self {
             stream,
             place,
-            admission: Admission {
-                credentials: options.credentials.clone(),
-                id: options.id,
-                types: options.types.clone(),
-                encrypt: is_tcp && options.credentials.is_encrypted(),
-            },
-            same_user: options.same_user && !is_tcp,
+            terms: Terms { admission, same_user: options.same_user && !is_tcp, keys },
             tuning: options.tuning,
             registration: None,
             pending: PendingSet::default(),
@@ -145,7 +146,7 @@ impl Listener {
             refused_member: None,
             probe: None,
             counts: ListenerReport::default(),
-        }
+        })
     }
 
     /// Has `poller` report this listener and its pending handshakes under `key`.
@@ -216,10 +217,10 @@ impl Listener {
 
     /// What a dialler needs, given the addresses at which this host is reached, best first.
     pub fn endpoint(&self, ips: impl IntoIterator<Item = std::net::IpAddr>) -> Result<Endpoint> {
-        let key = self.admission.credentials.key().filter(|_| self.local_addr().is_some());
+        let key = self.terms.admission.credentials.key().filter(|_| self.local_addr().is_some());
         let key = key.ok_or_else(|| Error::invalid("only a keyed TCP listener has an endpoint"))?;
         let addresses = ips.into_iter().map(|ip| (ip, self.port()).into()).collect();
-        Ok(Endpoint { key: key.clone(), id: self.admission.id, addresses })
+        Ok(Endpoint { key: key.clone(), id: self.terms.admission.id, addresses })
     }
 
     /// What the listener sees of itself, for a dialler that cannot reach it.

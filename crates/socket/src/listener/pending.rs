@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rankwire_proto::handshake::{Admission, Answer, Answering, Caller, MAX_MESSAGE_LEN, Refusal};
@@ -10,6 +11,7 @@ use slab::Slab;
 use crate::failure::would_block;
 use crate::random_bytes;
 use crate::stream::Stream;
+use crate::tls::{Keys, Session};
 
 /// How long a caller may take over its hello. A dial that is dropped here just tries again.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,6 +28,15 @@ pub(super) struct Pending {
     pub(super) handshake: Answering,
     pub(super) since: Instant,
     serial: u64,
+    /// A caller that has proven the key, and its TLS handshake.
+    pub(super) securing: Option<(Caller, Box<Session>)>,
+}
+
+/// What a caller must do to be admitted.
+pub(super) struct Terms {
+    pub(super) admission: Admission,
+    pub(super) same_user: bool,
+    pub(super) keys: Option<Keys>,
 }
 
 /// How a pending handshake ended.
@@ -39,17 +50,20 @@ pub(super) enum End {
 
 impl Pending {
     pub(super) fn new(stream: Stream, peer: Option<SocketAddr>, now: Instant, serial: u64) -> Self {
-        Self { stream, peer, handshake: Answering::default(), since: now, serial }
+        Self { stream, peer, handshake: Answering::default(), since: now, serial, securing: None }
     }
 
     /// Reads what has come, and answers it. With `closed`, no further event will come.
-    pub(super) fn advance(
-        &mut self,
-        admission: &Admission,
-        same_user: bool,
-        closed: bool,
-    ) -> Option<End> {
+    pub(super) fn advance(&mut self, terms: &Terms, closed: bool) -> Option<End> {
+        let admission = &terms.admission;
         loop {
+            if let Some((caller, tls)) = &mut self.securing {
+                return match tls.shake_hands(self.stream.as_fd(), &[]) {
+                    Ok(done) => done.then_some(End::Admitted(*caller)),
+                    // The dialler reports this, and tries again.
+                    Err(_) => Some(End::HungUp),
+                };
+            }
             let mut room = [0; MAX_MESSAGE_LEN];
             let bytes = match self.stream.receive(&mut room[..self.handshake.wanted(admission)]) {
                 Err(error) if would_block(&error) => return None,
@@ -58,7 +72,7 @@ impl Pending {
             };
             let is_hello = !self.handshake.is_greeted();
             let mut answer = self.handshake.receive(admission, bytes, random_bytes);
-            if same_user
+            if terms.same_user
                 && is_hello
                 && answer.is_some()
                 && let Some(uid) = self.stream.other_user()
@@ -66,7 +80,11 @@ impl Pending {
                 answer = Some(Answer::turn_away(Refusal::User(uid)));
             }
             match answer {
-                Some(Answer::Admit(caller)) => return Some(End::Admitted(caller)),
+                Some(Answer::Admit(caller)) => match terms.keys.as_ref().map(Keys::accept) {
+                    None => return Some(End::Admitted(caller)),
+                    Some(Ok(tls)) => self.securing = Some((caller, tls)),
+                    Some(Err(_)) => return Some(End::HungUp),
+                },
                 Some(Answer::Foreign) => return Some(End::Foreign),
                 Some(Answer::Refuse { refusal, caller, reply }) => {
                     if !reply.is_empty() {

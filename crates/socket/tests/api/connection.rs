@@ -8,7 +8,7 @@ use crate::*;
 fn several_large_transfers_run_both_ways_at_once() {
     let data = pattern(8 << 20);
     let mut ends: Vec<_> = pairs().into_iter().flat_map(|(a, b)| [a, b]).collect();
-    let mut buffers = vec![vec![0; data.len()]; 4];
+    let mut buffers = vec![vec![0; data.len()]; ends.len()];
     let both = ends.iter_mut().zip(&mut buffers);
     let mut transfers: Vec<_> =
         both.map(|(end, buffer)| Transfer::new(end, &data, buffer)).collect();
@@ -55,7 +55,7 @@ fn a_deadline_says_how_far_the_transfer_came() {
 
 #[test]
 fn cancel_ends_a_wait_and_can_be_cleared() {
-    let [(mut a, mut b), _] = pairs();
+    let (mut a, mut b) = pairs().remove(0);
     let cancel = Cancel::new();
     let deadline = soon().or_cancel(&cancel);
     std::thread::scope(|scope| {
@@ -71,7 +71,7 @@ fn cancel_ends_a_wait_and_can_be_cleared() {
 
 #[test]
 fn descriptors_pass_over_unix_sockets_only() {
-    let [(mut tcp, _), (mut a, mut b)] = pairs();
+    let [(tcp, _), (a, b), ..] = &mut pairs()[..] else { unreachable!() };
     let (mut near, far) = UnixStream::pair().unwrap();
     let byte = [IoSlice::new(b"x")];
     let refused = tcp.write_with_fds(&byte, &[far.as_fd()]).unwrap_err();
@@ -87,7 +87,7 @@ fn descriptors_pass_over_unix_sockets_only() {
 
 #[test]
 fn a_descriptor_can_be_given_up_and_adopted() {
-    for (a, mut b) in pairs() {
+    for (a, mut b) in pairs().into_iter().filter(|(a, _)| !a.is_encrypted()) {
         let peer = a.peer_addr();
         let mut a = Connection::adopt(a.into_fd().unwrap(), TYPE, &Tuning::default()).unwrap();
         assert_eq!((a.peer_addr(), b.local_addr()), (peer, peer));

@@ -52,10 +52,9 @@ fn relay(mut listener: Listener, mut dial: Dial, data: &[u8]) -> Vec<u8> {
 
 #[test]
 fn no_byte_or_close_that_follows_the_proof_is_lost() {
-    let (listen, dial) = options();
     for data in [0, 1, 16 << 20].map(pattern) {
-        for (listener, target) in [tcp_listener(&listen), unix_listener(&listen)] {
-            assert!(relay(listener, Dial::new([target], &dial), &data) == data);
+        for (listener, dial) in kinds() {
+            assert!(relay(listener, dial, &data) == data);
         }
     }
 }

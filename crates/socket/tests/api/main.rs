@@ -3,6 +3,7 @@
 
 mod connection;
 mod dial;
+mod encryption;
 mod event_loop;
 mod listener;
 
@@ -63,12 +64,23 @@ fn drive(
     Ok((dialled.unwrap(), accepted.unwrap()))
 }
 
-/// The dialled and the accepted end of a TCP connection, and then of a Unix one.
-fn pairs() -> [(Connection, Connection); 2] {
+/// A listener and a dial to it for each kind of connection: TCP, Unix, and TLS if it is built in.
+fn kinds() -> Vec<(Listener, Dial)> {
     let (listen, dial) = options();
-    [tcp_listener(&listen), unix_listener(&listen)].map(|(mut listener, target)| {
-        drive(&mut listener, &mut Dial::new([target], &dial), 20_000).unwrap()
-    })
+    let plain = [tcp_listener(&listen), unix_listener(&listen)];
+    let plain = plain.map(|(listener, target)| (listener, Dial::new([target], &dial)));
+    let encrypted = cfg!(feature = "tls").then(|| {
+        let credentials = dial.credentials.clone().encrypted().unwrap();
+        let (listener, target) = tcp_listener(&ListenOptions::new(credentials.clone(), TYPE));
+        (listener, Dial::new([target], &DialOptions::new(credentials, TYPE)))
+    });
+    plain.into_iter().chain(encrypted).collect()
+}
+
+/// The dialled and the accepted end of each of the [`kinds`].
+fn pairs() -> Vec<(Connection, Connection)> {
+    let connect = |(mut listener, mut dial)| drive(&mut listener, &mut dial, 20_000).unwrap();
+    kinds().into_iter().map(connect).collect()
 }
 
 fn pattern(len: usize) -> Vec<u8> {
