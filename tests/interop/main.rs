@@ -2,4 +2,5 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic as the test does")]
 
 mod nccl_peer;
+mod nccl_selector;
 mod slurm_peer;

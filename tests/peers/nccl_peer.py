@@ -3,6 +3,7 @@
 nccl_peer.py LIBNCCL COMMAND, where COMMAND is one of:
 
   ifaces                       what NCCL selects under the current NCCL_* settings
+  survey                       ifaces for each line of NAME=VALUE words on stdin, each ended by "--"
   listen ADDR MAGIC TYPE       accept one connection, echo 4 bytes; prints its address first
   dial ADDR MAGIC TYPE         connect, send "ping", print the 4 bytes that come back
   rank RANK NRANKS [SECONDS]   join the job at NCCL_COMM_ID, then barriers for SECONDS
@@ -69,6 +70,16 @@ def ifaces(nccl: Nccl) -> None:
         print(name, nccl.show(c.byref(addresses, ADDRESS_BYTES * i)).split("<")[0])
 
 
+def survey(nccl: Nccl) -> None:
+    for line in sys.stdin:
+        settings = dict(word.split("=", 1) for word in line.split())
+        os.environ.update(settings)
+        ifaces(nccl)
+        print("--")
+        for name in settings:
+            del os.environ[name]
+
+
 def listen(nccl: Nccl, text: str, magic: str, kind: str) -> None:
     listener, address = nccl.socket(text, magic, kind), c.create_string_buffer(ADDRESS_BYTES)
     nccl("ncclSocketListen", listener)
@@ -110,7 +121,7 @@ def rank(nccl: Nccl, rank_text: str, nranks_text: str, seconds: str = "0") -> No
 
 
 if __name__ == "__main__":
-    commands = {f.__name__: f for f in (ifaces, listen, dial, rank)}
+    commands = {f.__name__: f for f in (ifaces, survey, listen, dial, rank)}
     if len(sys.argv) < 3 or sys.argv[2] not in commands:
         sys.exit(__doc__)
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")

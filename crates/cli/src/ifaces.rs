@@ -25,7 +25,14 @@ pub(crate) fn run(args: &Args, output: &mut Output) -> Result<()> {
         None => Config::new(),
     };
     let settings = config.load()?;
-    let peer = settings.written_root().map(resolve).transpose()?;
+    let peer = match settings.written_root().map(resolve).transpose() {
+        // A root from the environment may simply not be up yet.
+        Err(unresolved) if args.peer.is_none() => {
+            output.finding(unresolved);
+            None
+        }
+        resolved => resolved?,
+    };
     let (host, selection) = settings.select(peer)?;
 
     let given = [Setting::Interfaces, Setting::Family, Setting::Root].map(|s| settings.given(s));
