@@ -6,6 +6,7 @@
 
 mod endpoint;
 pub mod error;
+pub mod group;
 pub mod handshake;
 pub mod judge;
 mod key;

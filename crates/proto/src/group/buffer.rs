@@ -1,0 +1,174 @@
+//! The memory that a call works on, and lists of places in it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use crate::{Cause, Error, Result};
+
+/// A caller's memory, which stays valid until its request is finished or withdrawn.
+pub trait Lent: Send {
+    /// The memory.
+    fn bytes(&self) -> &[u8];
+    /// The memory, to write to. Never called on the data of a send.
+    fn bytes_mut(&mut self) -> &mut [u8];
+}
+
+/// The data of a call.
+pub enum Buffer {
+    /// Memory that the request owns, and gives back when it ends.
+    Owned(Vec<u8>),
+    /// Memory that the sockets read and write in place.
+    Lent(Box<dyn Lent>),
+}
+
+/// A call's buffer followed by scratch space, as one range of offsets.
+#[derive(Default)]
+pub(super) struct Memory {
+    pub buffer: Buffer,
+    pub scratch: Vec<u8>,
+}
+
+/// Places in a [`Memory`], used up from the front. None is empty.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Spans {
+    ranges: VecDeque<Range<usize>>,
+    len: usize,
+}
+
+impl Buffer {
+    /// An owned buffer of zeros.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        zeroed(len).map(Buffer::Owned)
+    }
+
+    /// The data.
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Buffer::Owned(bytes) => bytes,
+            Buffer::Lent(lent) => lent.bytes(),
+        }
+    }
+
+    /// The data, to write to.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Buffer::Owned(bytes) => bytes,
+            Buffer::Lent(lent) => lent.bytes_mut(),
+        }
+    }
+
+    /// Stops using the caller's memory, by copying it.
+    pub(super) fn detach(&mut self) {
+        if let Buffer::Lent(lent) = self {
+            *self = Buffer::Owned(lent.bytes().to_vec());
+        }
+    }
+}
+
+impl Default for Buffer {
+    fn default() -> Self {
+        Buffer::Owned(Vec::new())
+    }
+}
+
+pub(super) fn zeroed(len: usize) -> Result<Vec<u8>> {
+    zerocopy::FromZeros::new_vec_zeroed(len)
+        .map_err(|_| Error::new(Cause::LimitExceeded, format!("cannot allocate {len} bytes")))
+}
+
+impl Memory {
+    /// The bytes at `range`, cut short where the buffer ends and the scratch space starts.
+    pub(super) fn get(&self, range: Range<usize>) -> &[u8] {
+        let buffer = self.buffer.bytes();
+        match range.start.checked_sub(buffer.len()) {
+            Some(start) => &self.scratch[start..start + range.len()],
+            None => &buffer[range.start..range.end.min(buffer.len())],
+        }
+    }
+
+    pub(super) fn get_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        let buffer = self.buffer.bytes_mut();
+        let len = buffer.len();
+        match range.start.checked_sub(len) {
+            Some(start) => &mut self.scratch[start..start + range.len()],
+            None => &mut buffer[range.start..range.end.min(len)],
+        }
+    }
+
+    /// The first `most` bytes that `spans` cover, in pieces.
+    pub(super) fn gather(&self, spans: &Spans, mut most: usize) -> impl Iterator<Item = &[u8]> {
+        let mut ranges = spans.ranges.iter().cloned();
+        let mut range = 0..0;
+        std::iter::from_fn(move || {
+            if range.is_empty() {
+                range = ranges.next()?;
+            }
+            let piece = self.get(range.start..range.end.min(range.start + most));
+            range.start += piece.len();
+            most -= piece.len();
+            (!piece.is_empty()).then_some(piece)
+        })
+    }
+
+    /// Writes `bytes` to the front of `spans`, which must cover that many, and uses those up.
+    pub(super) fn scatter(&mut self, spans: &mut Spans, mut bytes: &[u8]) {
+        while let Some(range) = spans.front(bytes.len()) {
+            let place = self.get_mut(range);
+            let (piece, rest) = bytes.split_at(place.len());
+            place.copy_from_slice(piece);
+            spans.advance(piece.len());
+            bytes = rest;
+        }
+    }
+}
+
+impl Spans {
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn push(&mut self, range: Range<usize>) {
+        self.len += range.len();
+        match self.ranges.back_mut() {
+            _ if range.is_empty() => {}
+            Some(last) if last.end == range.start => last.end = range.end,
+            _ => self.ranges.push_back(range),
+        }
+    }
+
+    pub(super) fn ranges(&self) -> impl Iterator<Item = Range<usize>> + '_ {
+        self.ranges.iter().cloned()
+    }
+
+    /// The first place, cut to `most` bytes, unless that leaves nothing.
+    pub(super) fn front(&self, most: usize) -> Option<Range<usize>> {
+        let first = self.ranges.front().filter(|_| most > 0)?;
+        Some(first.start..first.start + first.len().min(most))
+    }
+
+    pub(super) fn advance(&mut self, mut len: usize) {
+        self.len -= len;
+        while let Some(first) = self.ranges.front_mut() {
+            if len < first.len() {
+                first.start += len;
+                return;
+            }
+            len -= first.len();
+            self.ranges.pop_front();
+        }
+    }
+}
+
+impl FromIterator<Range<usize>> for Spans {
+    fn from_iter<I: IntoIterator<Item = Range<usize>>>(ranges: I) -> Self {
+        let mut spans = Self::default();
+        ranges.into_iter().for_each(|range| spans.push(range));
+        spans
+    }
+}
+
+impl From<Range<usize>> for Spans {
+    fn from(range: Range<usize>) -> Self {
+        std::iter::once(range).collect()
+    }
+}

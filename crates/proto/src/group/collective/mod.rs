@@ -1,0 +1,423 @@
+//! Collectives. Those of one group run one at a time, in the order that they were made.
+
+mod exchange;
+mod plan;
+mod transfer;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::exchange::Exchange;
+use self::transfer::Transfer;
+use super::buffer::{Buffer, zeroed};
+use super::limits::{MAX_MESSAGE, RUN_AHEAD_BYTES, RUN_AHEAD_CALLS, SMALL_COLLECTIVE};
+use super::request::Work;
+use super::stall::Patience;
+use super::subgroup::{Sequel, digest};
+use super::wire::{Call, CallKind, Header, Payload, Violation};
+use super::{GroupId, Members, Node, Outcome, RequestId, Set};
+use crate::error::Phase;
+use crate::{Cause, Error, Result};
+
+/// A collective call. Each works in place on one buffer.
+#[derive(Clone, Copy, Debug)]
+pub enum Collective<'a> {
+    /// Ends once every rank has called it.
+    Barrier,
+    /// Copies the buffer of this rank to all.
+    Broadcast(u32),
+    /// The buffer has an equal block for each rank. Each gives its own, and gets all.
+    Allgather,
+    /// An allgather whose blocks have these sizes.
+    AllgatherV(&'a [usize]),
+    /// The buffer has an equal block for each rank. Block `j` of rank `i` goes to block `i` of
+    /// rank `j`.
+    Alltoall,
+}
+
+/// A group's collectives.
+#[derive(Default)]
+pub(super) struct Calls {
+    /// The world ranks next to us in the tree, those on other hosts first.
+    pub neighbours: Vec<u32>,
+    neighbour_set: Set<u32>,
+    /// The first is running.
+    queue: VecDeque<RequestId>,
+    made: u64,
+    /// The last calls made, to show beside a peer's that differs.
+    recent: VecDeque<Call>,
+    /// Broadcasts, and their bytes, since the last call that waited for everyone.
+    run_ahead: (usize, usize),
+    /// A call whose wait was cancelled.
+    suspended: Option<RequestId>,
+}
+
+pub(super) struct Running {
+    pub number: u64,
+    pub call: Call,
+    members: Arc<Members>,
+    layout: Layout,
+    stage: Stage,
+    /// Whether the root sends without waiting for anyone.
+    floods: bool,
+    /// The schedule of a large call, which follows an exchange with no data.
+    transfer: Option<Box<Transfer>>,
+    sequel: Option<Sequel>,
+}
+
+enum Stage {
+    Queued,
+    Exchange(Exchange),
+    /// Waits for a small broadcast from this neighbour.
+    Flood(u32),
+    Transfer,
+    Finished,
+}
+
+/// Which part of the buffer each rank gives.
+enum Layout {
+    Even {
+        block: usize,
+        size: usize,
+    },
+    /// Where each block starts, and where the last one ends.
+    Uneven(Vec<usize>),
+    Single {
+        root: u32,
+        len: usize,
+    },
+}
+
+impl Calls {
+    pub(super) fn set_neighbours(&mut self, neighbours: Vec<u32>) {
+        self.neighbour_set = neighbours.iter().copied().collect();
+        self.neighbours = neighbours;
+    }
+
+    pub(super) fn running(&self) -> Option<RequestId> {
+        self.queue.front().copied()
+    }
+
+    /// Our call of this number, if we have made it lately.
+    pub(super) fn call(&self, number: u64) -> Option<Call> {
+        let ago = usize::try_from(self.made.checked_sub(number)?).ok()?;
+        self.recent.get(self.recent.len().checked_sub(ago)?).copied()
+    }
+
+    pub(super) fn has_made(&self, number: u64) -> bool {
+        number < self.made
+    }
+
+    /// Empties the queue. Returns the call that nobody waits for, if there is one.
+    pub(super) fn clear(&mut self) -> Option<RequestId> {
+        self.queue.clear();
+        self.suspended.take()
+    }
+
+    /// Numbers a call. Also says whether it may flood, which every rank decides alike.
+    fn record(&mut self, call: Call) -> (u64, bool) {
+        if self.recent.len() > RUN_AHEAD_CALLS {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(call);
+        self.made += 1;
+        let len = call.size as usize;
+        let ahead = (self.run_ahead.0 + 1, self.run_ahead.1.saturating_add(len));
+        let floods = call.kind == CallKind::Broadcast
+            && len <= SMALL_COLLECTIVE
+            && ahead.0 <= RUN_AHEAD_CALLS
+            && ahead.1 <= RUN_AHEAD_BYTES;
+        self.run_ahead = if floods { ahead } else { (0, 0) };
+        (self.made - 1, floods)
+    }
+}
+
+impl Node {
+    /// Starts a collective on `buffer`.
+    pub fn collective(
+        &mut self,
+        group: GroupId,
+        collective: Collective,
+        buffer: Buffer,
+    ) -> Result<RequestId> {
+        let (call, layout) =
+            describe(collective, buffer.bytes().len(), self.usable(group)?.size())?;
+        self.start_call(group, call, layout, buffer, None)
+    }
+
+    /// Starts the allgather or the barrier that a new group comes from.
+    pub(super) fn collective_then(
+        &mut self,
+        group: GroupId,
+        kind: CallKind,
+        buffer: Buffer,
+        sequel: Sequel,
+    ) -> Result<RequestId> {
+        let size = self.usable(group)?.size();
+        let (call, layout) = describe(Collective::Allgather, buffer.bytes().len(), size)?;
+        self.start_call(group, Call { kind, ..call }, layout, buffer, Some(sequel))
+    }
+
+    fn start_call(
+        &mut self,
+        group: GroupId,
+        call: Call,
+        layout: Layout,
+        buffer: Buffer,
+        sequel: Option<Sequel>,
+    ) -> Result<RequestId> {
+        let members = self.usable(group)?.clone();
+        if let Some(id) = self.calls(group).suspended {
+            return self.resume(id, call, buffer);
+        }
+        self.check_room_for_request()?;
+        let transfer = Transfer::plan(call, &layout, &members);
+        let scratch = zeroed(transfer.as_ref().map_or(0, |transfer| transfer.scratch_len()))?;
+        let (number, floods) = self.calls(group).record(call);
+        let stage = Stage::Queued;
+        let running = Running { number, call, members, layout, stage, floods, transfer, sequel };
+        let id = self.add_request(group, Work::Collective(running), buffer);
+        self.requests[id].memory.scratch = scratch;
+        self.calls(group).queue.push_back(id);
+        self.run_calls(group);
+        Ok(id)
+    }
+
+    /// Ends the calls at the front of the queue that have finished, and starts the next.
+    fn run_calls(&mut self, group: GroupId) {
+        while let Some(id) = self.groups.get(&group).and_then(|group| group.calls.running()) {
+            match self.running(id).stage {
+                Stage::Queued => self.begin(id),
+                Stage::Finished => {
+                    self.calls(group).queue.pop_front();
+                    let result = match self.running(id).sequel.take() {
+                        Some(sequel) => self.run_sequel(id, sequel),
+                        None => Ok(Outcome::default()),
+                    };
+                    self.end_request(id, result);
+                }
+                _ => return self.check_leavers(id),
+            }
+        }
+    }
+
+    fn begin(&mut self, id: RequestId) {
+        let group = self.requests[id].group;
+        self.requests[id].patience = Patience::new(self.now, self.timeout);
+        let first_check = self.requests[id].patience.next_check();
+        self.requests.check_by(first_check);
+        let number = self.running(id).number;
+        self.begin_on_tree(id);
+        while let Some(early) = self.groups.get_mut(&group).and_then(|g| g.early.first_entry())
+            && early.key().0 == number
+        {
+            let ((_, from), (header, payload)) = early.remove_entry();
+            self.release_early(payload.len());
+            let placed = self.place_frame(id, from, header, Payload::Shared(payload));
+            if let Err(violation) = placed {
+                return self.peer_violated(from, violation);
+            }
+        }
+        if self.requests.is_pending(id) {
+            self.advance_exchange(id);
+        }
+    }
+
+    pub(super) fn handle_call_frame(
+        &mut self,
+        from: u32,
+        header: Header,
+        payload: Payload,
+    ) -> Result<(), Violation> {
+        let (id, number) = (header.group(), header.number());
+        let Some(group) = self.receiving(id)? else { return Ok(()) };
+        let (running, made) = (group.calls.running(), group.calls.made);
+        let current = running.map_or(made, |request| self.running(request).number);
+        match running {
+            _ if number < current => self.mismatch(id, number, from, header.call()),
+            Some(request) if number == current => {
+                self.place_frame(request, from, header, payload)?;
+                if self.requests.is_pending(request) {
+                    self.advance_exchange(request);
+                    self.run_calls(id);
+                }
+            }
+            _ => {
+                let len = payload.len();
+                let Some(group) = self.groups.get_mut(&id) else { return Ok(()) };
+                if group.early.contains_key(&(number, from)) {
+                    return Err(Violation("two frames for one call"));
+                }
+                group.early.insert((number, from), (header, payload.keep()));
+                self.hold_early(len)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails the group, because `peer` made `theirs` as the call of this number and we did not.
+    pub(super) fn mismatch(&mut self, group: GroupId, number: u64, peer: u32, theirs: Call) {
+        let ours = self.calls(group).call(number);
+        let ours = ours.map_or("another collective".into(), |call| call.to_string());
+        let (local, peer) = (self.local_party(), self.party(peer));
+        let summary = format!(
+            "ranks disagree on collective {} of the group: rank {} called {ours}, \
+             and rank {} called {theirs}",
+            number.saturating_add(1),
+            self.me.id.rank,
+            peer.rank.unwrap_or_default(),
+        );
+        let error = Error::new(Cause::CallMismatch, summary)
+            .with_phase(Phase::Call)
+            .with_note(format!("seen by {local}, in a frame from {peer}"))
+            .with_ranks([self.me.id.rank].into_iter().collect())
+            .with_local(local)
+            .with_peer(peer)
+            .with_advice("make the same collectives on every rank, in one order, with equal sizes");
+        self.fail(group, error);
+    }
+
+    pub(super) fn suspend_collective(&mut self, id: RequestId) {
+        let group = self.requests[id].group;
+        let kind = self.running(id).call.kind;
+        // An alltoall may have overwritten its input, so the caller could not make it again.
+        if kind == CallKind::Alltoall || self.calls(group).queue.back() != Some(&id) {
+            self.requests[id].orphan = true;
+            return self.abort(group, "it cancelled a collective that cannot be made again");
+        }
+        self.requests[id].memory.buffer.detach();
+        self.requests[id].blocking = false;
+        self.calls(group).suspended = Some(id);
+    }
+
+    /// Peers may hold what a cancelled call gave. So the next call takes it up again, and must be
+    /// the very same.
+    fn resume(&mut self, id: RequestId, call: Call, mut buffer: Buffer) -> Result<RequestId> {
+        let group = self.requests[id].group;
+        let running = self.running(id);
+        let (earlier, own) = (running.call, running.layout.block(running.members.rank()));
+        let held = self.requests[id].memory.buffer.bytes();
+        if earlier != call || held.get(own.clone()) != buffer.bytes().get(own) {
+            let summary = format!(
+                "{} cancelled {earlier}, and then called {call} {}",
+                self.local_party(),
+                if earlier == call { "with other data" } else { "in its place" },
+            );
+            let error = Error::new(Cause::CallMismatch, summary)
+                .with_phase(Phase::Call)
+                .with_ranks([self.me.id.rank].into_iter().collect())
+                .with_advice("repeat the cancelled call first, or shrink to a new group");
+            self.fail(group, error.clone());
+            return Err(error);
+        }
+        buffer.bytes_mut().copy_from_slice(held);
+        self.requests[id].memory.buffer = buffer;
+        self.calls(group).suspended = None;
+        Ok(id)
+    }
+
+    fn calls(&mut self, group: GroupId) -> &mut Calls {
+        &mut self.groups.entry(group).or_default().calls
+    }
+
+    fn running(&mut self, id: RequestId) -> &mut Running {
+        match &mut self.requests[id].work {
+            Work::Collective(running) => running,
+            _ => unreachable!("a group's queue holds only collectives"),
+        }
+    }
+}
+
+/// Checks a call's arguments against a buffer of `len` bytes and a group of `size` ranks.
+fn describe(collective: Collective, len: usize, size: u32) -> Result<(Call, Layout)> {
+    if len as u64 > MAX_MESSAGE {
+        let summary = format!("a buffer of {len} bytes is over the limit of {MAX_MESSAGE}");
+        return Err(Error::new(Cause::LimitExceeded, summary));
+    }
+    let even = |kind| {
+        let (block, size) = (len / size as usize, size as usize);
+        if block * size != len {
+            return Err(Error::invalid(format!("{len} bytes are not {size} equal blocks")));
+        }
+        Ok((Call { kind, root: 0, size: block as u64 }, Layout::Even { block, size }))
+    };
+    match collective {
+        Collective::Barrier => Ok((Call::default(), Layout::Even { block: 0, size: 0 })),
+        Collective::Allgather => even(CallKind::Allgather),
+        Collective::Alltoall => even(CallKind::Alltoall),
+        Collective::Broadcast(root) if root >= size => {
+            Err(Error::invalid(format!("there is no root {root} among {size} ranks")))
+        }
+        Collective::Broadcast(root) => {
+            let call = Call { kind: CallKind::Broadcast, root, size: len as u64 };
+            Ok((call, Layout::Single { root, len }))
+        }
+        Collective::AllgatherV(sizes) => {
+            let mut starts = vec![0usize];
+            sizes
+                .iter()
+                .for_each(|&size| starts.push(starts[starts.len() - 1].saturating_add(size)));
+            let (count, total) = (sizes.len(), starts[sizes.len()]);
+            if count != size as usize || total != len {
+                return Err(Error::invalid(format!(
+                    "{count} sizes that add up to {total} bytes do not fit {size} ranks \
+                     and a buffer of {len} bytes"
+                )));
+            }
+            let size = digest(sizes.iter().map(|&size| size as u64));
+            Ok((Call { kind: CallKind::AllgatherV, root: 0, size }, Layout::Uneven(starts)))
+        }
+    }
+}
+
+impl Layout {
+    fn total(&self) -> usize {
+        match self {
+            Layout::Even { block, size } => block * size,
+            Layout::Uneven(starts) => starts[starts.len() - 1],
+            Layout::Single { len, .. } => *len,
+        }
+    }
+
+    fn block(&self, rank: u32) -> Range<usize> {
+        let index = rank as usize;
+        match self {
+            Layout::Even { block, .. } => index * block..(index + 1) * block,
+            Layout::Uneven(starts) => starts[index]..starts[index + 1],
+            Layout::Single { root, len } => 0..if rank == *root { *len } else { 0 },
+        }
+    }
+}
+
+impl Running {
+    pub(super) fn awaited(&self) -> Vec<u32> {
+        match (&self.stage, &self.transfer) {
+            (Stage::Exchange(exchange), _) => exchange.unheard().collect(),
+            (Stage::Flood(upstream), _) => vec![*upstream],
+            (Stage::Transfer, Some(transfer)) => transfer.awaited(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether it waits on the tree, where a question about it can only travel outward.
+    pub(super) fn is_on_tree(&self) -> bool {
+        !matches!(self.stage, Stage::Transfer)
+    }
+
+    /// Whether it is the barrier of a shrink, whose group the caller does not hold yet.
+    pub(super) fn confirms_group(&self) -> bool {
+        matches!(self.sequel, Some(Sequel::Confirm))
+    }
+
+    pub(super) fn is_queued(&self) -> bool {
+        matches!(self.stage, Stage::Queued)
+    }
+}
+
+impl fmt::Display for Running {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (collective {})", self.call, self.number + 1)
+    }
+}

@@ -1,0 +1,201 @@
+//! How a join that cannot finish ends, with one cause on every rank.
+
+use std::time::{Duration, Instant};
+
+use super::{Join, Matchmaker};
+use crate::error::{Party, Phase};
+use crate::group::link::{Role, State};
+use crate::group::stall::Due;
+use crate::group::wire::Control;
+use crate::group::{Action, Answer, GroupId, LinkId, Node};
+use crate::{Cause, Error};
+
+/// A parent that runs acknowledges a request for the verdict within this time.
+const ACKNOWLEDGE: Duration = Duration::from_secs(1);
+/// The verdict may wait for a rank further up to give up on its own parent.
+const VERDICT: Duration = Duration::from_secs(3);
+/// When the root is in a rank's process, that rank's neighbours can say more about its death.
+const FIRST_HAND: Duration = Duration::from_millis(200);
+
+/// A failure that waits a moment for a better explanation.
+pub(super) struct Grace {
+    until: Instant,
+    error: Error,
+}
+
+impl Join {
+    pub(in crate::group) fn deadline(&self) -> Option<Instant> {
+        self.grace.as_ref().map(|grace| grace.until)
+    }
+}
+
+impl Node {
+    pub(in crate::group) fn check_join(&mut self, due: Due, waited: Duration) {
+        match due {
+            Due::Nothing => {}
+            Due::Warning => self.diagnose_join(waited).into_iter().for_each(|w| self.warn_ranks(w)),
+            Due::Deadline => self.handle_overdue(None),
+        }
+    }
+
+    pub(in crate::group) fn expire_join(&mut self) {
+        let now = self.now;
+        let grace =
+            self.join.as_mut().and_then(|join| join.grace.take_if(|grace| grace.until <= now));
+        if let Some(Grace { error, .. }) = grace {
+            self.fail(GroupId::WORLD, error);
+        }
+    }
+
+    /// This rank, or one below it, is at its deadline.
+    pub(super) fn handle_overdue(&mut self, child: Option<LinkId>) {
+        child.into_iter().for_each(|child| self.links.send(child, &Control::Heard));
+        let Some((request, parent, asked)) =
+            self.joining().map(|j| (j.request, j.parent, j.grace.is_some()))
+        else {
+            return;
+        };
+        let waited = self.now - self.requests[request].patience.started;
+        if let Some(verdict) = self.diagnose_join(waited) {
+            return self.fail(GroupId::WORLD, verdict);
+        }
+        let Some(parent) = parent.filter(|_| !asked) else { return };
+        self.forward_check_ins();
+        self.links.send(parent, &Control::Overdue);
+        let peer = self.party(self.links.get(parent).map_or(0, |link| link.peer.rank));
+        let error = self.unanswered(peer, waited);
+        self.fail_after(ACKNOWLEDGE, error);
+    }
+
+    pub(super) fn parent_heard(&mut self) {
+        let now = self.now;
+        let grace = self.joining().and_then(|join| join.grace.as_mut());
+        if let Some(grace) = grace.filter(|grace| grace.error.cause == Cause::PeerStalled) {
+            grace.until = now + VERDICT;
+        }
+    }
+
+    /// What holds up the join, unless we have a parent, which knows more.
+    fn diagnose_join(&self, waited: Duration) -> Option<Error> {
+        let join = self.join.as_ref()?;
+        let link = |id: Option<LinkId>| self.links.get(id?);
+        if let Some(top) = join.top.as_ref().filter(|top| !top.roster.is_full()) {
+            let missing = top.roster.missing_ranks(waited);
+            let is_missing =
+                |error: &&Error| error.local.rank.is_some_and(|rank| !top.roster.has(rank));
+            let straggler = top.stragglers.iter().find(is_missing).cloned();
+            return Some(
+                straggler.map_or(missing.clone(), |error| error.with_note(&missing.summary)),
+            );
+        }
+        if link(join.parent).is_some_and(|parent| parent.state == State::Open) {
+            return None;
+        }
+        let next = link(join.parent).or(link(join.root));
+        let trouble = next.and_then(|link| link.trouble.clone()).or_else(|| join.trouble.clone());
+        Some(trouble.unwrap_or_else(|| {
+            let peer = match next {
+                Some(link) if link.role == Role::Tree => self.party(link.peer.rank),
+                Some(_) => Party { host: Some("the root".into()), ..Party::default() },
+                None => {
+                    Party { host: Some("the first rank on this host".into()), ..Party::default() }
+                }
+            };
+            self.unanswered(peer, waited)
+        }))
+    }
+
+    fn unanswered(&self, peer: Party, waited: Duration) -> Error {
+        let local = self.local_party();
+        let summary = format!(
+            "{local} has waited {:.1} s to join, and {peer} does not answer",
+            waited.as_secs_f64()
+        );
+        let mut error = Error::new(Cause::PeerStalled, summary)
+            .with_phase(Phase::Join)
+            .with_local(local)
+            .with_peer(peer)
+            .with_likely("that process is stopped, or its host has dropped off the network");
+        error.evidence.elapsed = Some(waited);
+        error
+    }
+
+    pub(super) fn warn_ranks(&mut self, warning: Error) {
+        let Some(join) = self.joining() else { return };
+        if warning.cause == Cause::MissingRanks {
+            join.missing = warning.ranks.clone();
+        }
+        let parent = join.parent;
+        let control = Control::Warning(warning.clone());
+        for link in self.links.select(|link| link.role == Role::Tree) {
+            if Some(link) != parent {
+                self.links.send(link, &control);
+            }
+        }
+        self.links.act(Action::Warn(warning));
+    }
+
+    pub(in crate::group) fn report_unreachable_parent(&mut self) {
+        let Some((root, parent)) = self.joining().and_then(|join| join.root.zip(join.parent))
+        else {
+            return;
+        };
+        if let Some(trouble) = self.links.get(parent).and_then(|link| link.trouble.clone()) {
+            self.links.send(root, &Control::Unreachable(trouble));
+        }
+    }
+
+    pub(in crate::group) fn answer_root(&mut self, answer: Answer) {
+        let me = self.me.id.rank;
+        if let Some(root) = self.joining().and_then(|join| join.root) {
+            self.links.send(root, &Control::Answer { origin: me, target: me, answer });
+        }
+    }
+
+    pub(in crate::group) fn join_link_ended(&mut self, id: LinkId, error: Option<Error>) {
+        let Some((peer, role, state)) = self.links.get(id).map(|l| (l.peer, l.role, l.state))
+        else {
+            return;
+        };
+        let Some(join) = self.joining() else { return self.links.close(id) };
+        // That rank has the table, so whether it said goodbye is among what it sent.
+        if role == Role::Direct && join.deferred.iter().any(|(link, _)| *link == id) {
+            return join.deferred.push((id, None));
+        }
+        let table =
+            join.top.as_mut().filter(|_| role == Role::Root).and_then(|top| top.table.take());
+        join.root = join.root.filter(|&root| root != id);
+        join.parent = join.parent.filter(|&parent| parent != id);
+        self.links.close(id);
+        match (role, table, error) {
+            (_, Some(table), _) => {
+                self.release_ranks(table).unwrap_or_else(|v| self.peer_violated(peer.rank, v))
+            }
+            (_, _, Some(error)) if state == State::Dialling => self.fail(GroupId::WORLD, error),
+            (Role::Root, _, error) if peer.rank == Matchmaker::NO_RANK => {
+                let local = self.local_party();
+                let exited = Error::new(
+                    Cause::PeerExited,
+                    "the process that made the unique id exited during the join",
+                )
+                .with_phase(Phase::Join)
+                .with_note(format!("its connection to {local} ended"))
+                .with_local(local)
+                .with_advice("keep that process alive until every rank's init has returned");
+                self.fail_after(
+                    FIRST_HAND,
+                    error.filter(|e| e.cause != Cause::PeerExited).unwrap_or(exited),
+                );
+            }
+            (Role::Root, _, error) => self.fail_after(FIRST_HAND, self.loss(peer.rank, error)),
+            (_, _, error) => self.fail(GroupId::WORLD, self.loss(peer.rank, error)),
+        }
+    }
+
+    fn fail_after(&mut self, wait: Duration, error: Error) {
+        let until = self.now + wait;
+        if let Some(join) = self.joining() {
+            join.grace = Some(Grace { until, error });
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Closing groups, and leaving the job in a way that harms no call that this rank took part in.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::buffer::Buffer;
+use super::link::{Link, Role, State};
+use super::request::Work;
+use super::wire::Control;
+use super::{GroupId, LinkId, Map, Node, Outcome, RequestId};
+use crate::error::Phase;
+use crate::{Cause, Error};
+
+/// How many closed groups are remembered, to answer peers that are still in them.
+const REMEMBERED: usize = 4096;
+/// How long to wait for peers to close their end, once they have all that we sent.
+const DRAIN: Duration = Duration::from_secs(1);
+/// How long each step may take after a failure, when the peers may be dead or stopped.
+const HURRY: Duration = Duration::from_millis(30);
+
+/// The groups that we closed last, each with the failure that it had.
+#[derive(Default)]
+pub(super) struct Closed {
+    failures: Map<GroupId, Option<Error>>,
+    order: VecDeque<GroupId>,
+}
+
+pub(super) struct Leaving {
+    request: RequestId,
+    step: Step,
+    /// When to go on to the next step, done or not.
+    until: Option<Instant>,
+    hurried: bool,
+    failure: Option<Error>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+enum Step {
+    Flush,
+    /// The tree hears last, so it never says that we left while our messages are on their way.
+    DirectLinks,
+    TreeLinks,
+    Gone,
+}
+
+impl Closed {
+    pub(super) fn get(&self, id: GroupId) -> Option<&Option<Error>> {
+        self.failures.get(&id)
+    }
+
+    fn insert(&mut self, id: GroupId, failure: Option<Error>) {
+        if self.order.len() == REMEMBERED {
+            self.order.pop_front().and_then(|oldest| self.failures.remove(&oldest));
+        }
+        self.order.push_back(id);
+        self.failures.insert(id, failure);
+    }
+}
+
+impl Leaving {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.until.filter(|_| self.step != Step::Gone)
+    }
+}
+
+impl Node {
+    /// Closes one handle to a group. Its requests fail, but what it has sent is still delivered.
+    pub fn release(&mut self, id: GroupId) {
+        let Some(group) = self.groups.get_mut(&id).filter(|group| group.handles > 0) else {
+            return;
+        };
+        group.handles -= 1;
+        if group.handles > 0 {
+            return;
+        }
+        self.clear_group(id, &Error::invalid("the group was closed while this call was in flight"));
+        let Some(group) = self.groups.remove(&id) else { return };
+        if let (Some(members), None) = (&group.members, &group.failure) {
+            let linked = self.peers.iter().filter(|(rank, _)| members.rank_of(**rank).is_some());
+            for link in linked.filter_map(|(_, peer)| peer.link) {
+                self.links.send(link, &Control::Leave(id));
+            }
+        }
+        self.closed.insert(id, group.failure);
+        group.subsets.into_iter().for_each(|subset| self.release(subset));
+    }
+
+    /// Closes every group, delivers what was sent, and says goodbye. The request fails if something
+    /// could not be delivered. After it, the driver drops the links that are left.
+    pub fn leave(&mut self) -> RequestId {
+        let last_closed = self.closed.order.back().and_then(|&id| self.closed.get(id));
+        let failed = self.groups.values().any(|group| group.failure.is_some())
+            || last_closed.is_some_and(|failure| failure.is_some());
+        while let Some((&id, _)) = self.groups.iter().find(|(_, group)| group.handles > 0) {
+            self.release(id);
+        }
+        let request = self.add_request(GroupId::WORLD, Work::Leave, Buffer::default());
+        let hurried = failed && self.offers.is_empty();
+        let patience = if hurried { Some(HURRY) } else { self.timeout };
+        let until = patience.and_then(|patience| self.now.checked_add(patience));
+        self.leaving = Some(Leaving { request, step: Step::Flush, until, hurried, failure: None });
+        self.advance_leave();
+        request
+    }
+
+    pub(super) fn has_said_goodbye(&self) -> bool {
+        self.leaving.as_ref().is_some_and(|leaving| leaving.step >= Step::TreeLinks)
+    }
+
+    pub(super) fn advance_leave(&mut self) {
+        while let Some(Leaving { step, until, hurried, request, .. }) = self.leaving {
+            let busy = match step {
+                Step::Flush => !self.offers.is_empty() || self.links.iter().any(|(_, l)| owes(l)),
+                Step::Gone => return,
+                _ => self.links.iter().any(|(_, link)| link.state == State::Draining),
+            };
+            if busy && until.is_none_or(|until| self.now < until) {
+                return;
+            }
+            let failure = (busy && step == Step::Flush && !hurried).then(|| self.undelivered());
+            let next = match step {
+                Step::Flush => Step::DirectLinks,
+                Step::DirectLinks => Step::TreeLinks,
+                _ => Step::Gone,
+            };
+            self.say_goodbye(next);
+            let until = Some(self.now + if hurried { HURRY } else { DRAIN });
+            let Some(leaving) = &mut self.leaving else { return };
+            (leaving.step, leaving.until) = (next, until);
+            leaving.failure = leaving.failure.take().or(failure);
+            if next == Step::Gone {
+                let result = leaving.failure.take().map_or(Ok(Outcome::default()), Err);
+                self.end_request(request, result);
+            }
+        }
+    }
+
+    fn say_goodbye(&mut self, step: Step) {
+        for id in self.links.select(|link| link.role != Role::Tree || step >= Step::TreeLinks) {
+            match self.links.writer(id) {
+                Some(link) if link.state == State::Dialling => self.unlink(id),
+                Some(link) => {
+                    link.outbox.push_control(&Control::Goodbye);
+                    link.state = State::Draining;
+                }
+                None => {}
+            }
+        }
+    }
+
+    pub(super) fn unflushed_peers(&self) -> Vec<u32> {
+        let linked =
+            self.links.iter().filter(|(_, link)| owes(link)).map(|(_, link)| link.peer.rank);
+        let mut ranks: Vec<u32> = linked.chain(self.offers.peers()).collect();
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
+    }
+
+    fn undelivered(&self) -> Error {
+        let ranks = self.unflushed_peers();
+        let trouble = ranks.iter().find_map(|&rank| self.existing_link(rank)?.1.trouble.clone());
+        let ranks: crate::RankSet = ranks.into_iter().collect();
+        let summary = format!(
+            "{} closed the group, and {} did not take what it had sent in time",
+            self.local_party(),
+            ranks.named(),
+        );
+        let stalled = Error::new(Cause::PeerStalled, summary).with_ranks(ranks);
+        trouble.unwrap_or(stalled.with_local(self.local_party())).with_phase(Phase::Close)
+    }
+
+    pub(super) fn handle_watch(&mut self, from: u32, group: GroupId) {
+        match self.closed.get(group).cloned() {
+            Some(Some(error)) => self.tell(from, &Control::Fail { group, error, dead: None }),
+            Some(None) => self.tell(from, &Control::Leave(group)),
+            None => {}
+        }
+    }
+
+    pub(super) fn handle_leave(&mut self, from: u32, id: GroupId) {
+        let Ok(Some(group)) = self.receiving(id) else { return };
+        group.left.insert(from);
+        for request in self.requests.select(|request| request.group == id) {
+            self.check_leavers(request);
+        }
+    }
+
+    pub(super) fn handle_goodbye(&mut self, id: LinkId) {
+        let Some((rank, spare)) = self.links.get(id).map(|link| (link.peer.rank, link.spare))
+        else {
+            return;
+        };
+        self.unlink(id);
+        if !spare {
+            let summary = format!("rank {rank} has closed its groups");
+            self.peer_left(rank, Error::new(Cause::PeerExited, summary));
+        }
+    }
+
+    /// Nothing more will come from `rank`, and it will take nothing more.
+    pub(super) fn peer_left(&mut self, rank: u32, why: Error) {
+        self.drop_offers(|_, peer| peer == rank, &why);
+        let peer = self.peers.entry(rank).or_default();
+        (peer.gone, peer.unlinked, self.any_gone) = (Some(why), true, true);
+        if let Some(link) = peer.link {
+            self.unlink(link);
+        }
+        for request in self.requests.select(|_| true) {
+            self.check_leavers(request);
+        }
+    }
+
+    pub(super) fn has_left(&self, group: GroupId, rank: u32) -> bool {
+        self.groups.get(&group).is_some_and(|group| group.left.contains(rank))
+            || self.any_gone && self.peers.get(&rank).is_some_and(|peer| peer.gone.is_some())
+    }
+
+    /// The error of a `call` that needs a rank which has left.
+    pub(super) fn leaver(&self, rank: u32, call: &str) -> Error {
+        let (local, peer) = (self.local_party(), self.party(rank));
+        let summary = format!("{peer} has left the group, and {local} needs it for {call}");
+        let mut error = Error::new(Cause::PeerExited, summary)
+            .with_phase(Phase::Call)
+            .with_likely(
+                "it made fewer calls than the others, or closed the group on an error of its own",
+            )
+            .with_advice(format!("read rank {rank}'s own output"))
+            .with_local(local)
+            .with_peer(peer);
+        if let Some(gone) = self.peers.get(&rank).and_then(|peer| peer.gone.as_ref()) {
+            error.evidence = gone.evidence.clone();
+        }
+        error
+    }
+}
+
+/// Whether the link still holds something that its peer must get.
+fn owes(link: &Link) -> bool {
+    link.needed && link.has_output()
+}
