@@ -3,4 +3,5 @@
 
 mod nccl_peer;
 mod nccl_selector;
+mod nccl_sockets;
 mod slurm_peer;

@@ -3,3 +3,4 @@
 
 mod ifaces;
 mod kit;
+mod sockets;

@@ -2,7 +2,10 @@
 //!
 //! It is a library so that the Python wheel can carry the same command.
 
+mod dial;
 mod ifaces;
+mod link;
+mod listen;
 mod logging;
 mod output;
 
@@ -31,6 +34,10 @@ Exit status: 0 for success, 1 for a diagnosed failure, 2 for wrong usage.";
 enum Command {
     /// Show which interfaces the selector picks, and why it passes over the rest
     Ifaces(ifaces::Args),
+    /// Accept one typed connection and echo its 4 bytes, or say why none came
+    Listen(link::Args),
+    /// Open one typed connection and send 4 bytes, or say why that fails
+    Dial(link::Args),
 }
 
 /// Runs the command, with the program's name first in `args`. Returns its exit status.
@@ -46,6 +53,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     let mut output = Output::new(cli.json);
     let result = logging::start().and_then(|()| match cli.command {
         Command::Ifaces(args) => ifaces::run(&args, &mut output),
+        Command::Listen(args) => listen::run(&args, &mut output),
+        Command::Dial(args) => dial::run(&args, &mut output),
     });
     output.finish(result)
 }

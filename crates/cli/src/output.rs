@@ -44,7 +44,6 @@ impl Output {
     }
 
     /// Prints the line that says that all went well.
-    #[allow(dead_code)]
     pub(crate) fn success(&self, text: impl AsRef<str>) {
         self.print(&format!("{GOOD}ok:{GOOD:#} {}", printable(text.as_ref())));
     }

@@ -108,13 +108,14 @@ impl Tuning {
         self.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(fit(size)))?;
         socket.set_tcp_nodelay(true)
     }
-}
 
-/// Keepalives hold firewall state open, and give the link watch something to go by. They get the
-/// most probes that Linux allows, so that they end a link only after 30 times the link timeout.
-pub(crate) fn keep_alive(socket: &SockRef, link_timeout: Duration) -> io::Result<()> {
-    const MOST_PROBES: u32 = 127;
-    let every = Duration::from_secs((link_timeout.as_secs() / 4).clamp(1, 60));
-    let keepalive = TcpKeepalive::new().with_time(every).with_interval(every);
-    socket.set_tcp_keepalive(&keepalive.with_retries(MOST_PROBES))
+    /// Keepalives hold firewall state open, and let the other end hear from us while its own
+    /// packets are lost. With the most probes that Linux allows, they end a link only after an
+    /// outage of 30 link timeouts, or of two hours.
+    pub(crate) fn keep_alive(&self, socket: &SockRef) -> io::Result<()> {
+        const MOST_PROBES: u32 = 127;
+        let every = Duration::from_secs((self.link_timeout.as_secs() / 4).clamp(1, 60));
+        let keepalive = TcpKeepalive::new().with_time(every).with_interval(every);
+        socket.set_tcp_keepalive(&keepalive.with_retries(MOST_PROBES))
+    }
 }

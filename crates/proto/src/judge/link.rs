@@ -64,7 +64,7 @@ struct Stall {
     since: Duration,
     /// The retransmission count when the peer was first heard from during the stall.
     heard_at: Option<u8>,
-    /// It was heard from both before and after two more retransmissions, so it was no outage.
+    /// It was heard from both before and after a retransmission that failed, so this is no outage.
     selective: bool,
 }
 
@@ -99,15 +99,16 @@ impl LinkWatch {
             && waited.min(now.saturating_sub(stall.since)) >= timeout
             && self.silent_for < timeout
         {
-            return Err(black_hole(&sample, now.saturating_sub(stall.since), peer()));
+            let is_large = sample.bytes_in_flight > SMALL_SEGMENT;
+            let judge = if is_large { black_hole } else { one_way };
+            return Err(judge(&sample, now.saturating_sub(stall.since), peer()));
         }
         let peer_not_reading = sample.window_shut && !unanswered;
         Ok(LinkHealth { silent_for: self.silent_for, unanswered, peer_not_reading })
     }
 
     fn follow_stall(&mut self, sample: &LinkSample, now: Duration, heard: bool, acked: bool) {
-        let stalled =
-            sample.retransmits > 0 && sample.bytes_in_flight > SMALL_SEGMENT && !sample.window_shut;
+        let stalled = sample.retransmits > 0 && !sample.window_shut;
         match &mut self.stall {
             Some(stall) if stalled && !acked => {
                 if heard {
@@ -175,18 +176,29 @@ fn link_lost(peer: Party) -> Error {
         .with_advice("check that host, its NIC and its switch port; RANKWIRE_LINK_TIMEOUT sets how long an outage may last")
 }
 
+fn one_way(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {
+    let mut error = link_lost(peer).with_note(stall_note(sample, stalled_for)).with_likely(
+        "the path drops our packets and passes the peer's: a firewall rule or a route has changed",
+    );
+    error.evidence.elapsed = Some(stalled_for);
+    error
+}
+
+fn stall_note(sample: &LinkSample, stalled_for: Duration) -> String {
+    format!(
+        "{} went unacknowledged for {} and {}, while its kernel kept talking",
+        counted(sample.bytes_in_flight, "byte"),
+        seconds(stalled_for),
+        counted(sample.retransmits, "retransmission"),
+    )
+}
+
 fn black_hole(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {
-    let summary = format!("large packets to {peer} vanish, while small ones pass");
+    let summary = format!("large packets to {peer} vanish, while its small ones reach us");
     let mut error = Error::new(Cause::MtuBlackHole, summary)
         .with_peer(peer)
-        .with_note(format!(
-            "the MTU in use is {}; {} bytes have gone unacknowledged for {} and {}, while its kernel keeps talking",
-            sample.mtu,
-            sample.bytes_in_flight,
-            seconds(stalled_for),
-            counted(sample.retransmits, "retransmission"),
-        ))
-        .with_likely("a switch, tunnel or host on the path has a smaller MTU, and no ICMP says so")
+        .with_note(format!("the MTU in use is {}; {}", sample.mtu, stall_note(sample, stalled_for)))
+        .with_likely("a switch, tunnel or host on the path has a smaller MTU, and no ICMP says so; or the path has failed in our direction only")
         .with_advice("give the whole path one MTU (`ping -M do -s SIZE` finds it), or set net.ipv4.tcp_mtu_probing=1");
     error.evidence.elapsed = Some(stalled_for);
     error

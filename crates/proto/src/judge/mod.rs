@@ -9,6 +9,8 @@ mod link;
 mod listener;
 mod path;
 mod refusal;
+#[cfg(test)]
+mod tests;
 
 pub use self::dial::DialEvidence;
 pub use self::errno::errno_name;

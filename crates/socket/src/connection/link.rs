@@ -7,7 +7,7 @@ use rankwire_proto::Result;
 use rankwire_proto::judge::{LinkHealth, LinkSample, LinkWatch};
 
 use super::Connection;
-use crate::options::keep_alive;
+
 use crate::sys::info::{tcp_info, unacknowledged_bytes};
 
 #[derive(Debug)]
@@ -25,11 +25,8 @@ impl Connection {
     /// socket. The connection stays usable.
     pub fn check_link(&mut self, now: Instant, waiting_since: Instant) -> Result<LinkHealth> {
         let Some(sample) = self.sample() else { return Ok(LinkHealth::default()) };
-        let mut watch = self.watch.take().unwrap_or_else(|| {
-            // Until now the accepting end's keepalives were enough, and a dial saved four calls.
-            let _ = keep_alive(&self.stream.socket(), self.link_timeout);
-            Box::new(Watch { epoch: now, state: LinkWatch::default() })
-        });
+        let fresh = || Box::new(Watch { epoch: now, state: LinkWatch::default() });
+        let mut watch = self.watch.take().unwrap_or_else(fresh);
         let (now, waited) = (now - watch.epoch, now - waiting_since);
         let health =
             watch.state.observe(sample, now, waited, self.link_timeout, || self.peer_party());

@@ -105,7 +105,8 @@ impl Connection {
             return Err(Error::invalid("the descriptor to adopt is not a connected stream socket"));
         };
         let peer_addr = canonical(&peer_addr);
-        let tuned = peer_addr.map_or(Ok(()), |_| tuning.apply(&socket));
+        let tuned =
+            peer_addr.map_or(Ok(()), |_| tuning.apply(&socket).and(tuning.keep_alive(&socket)));
         tuned.and(socket.set_cloexec(true)).map_err(|error| os_error("adopt a socket", error))?;
         Ok(Self::new(Stream::new(Fd::adopt(fd)), Caller { id: 0, socket_type }, peer_addr, tuning))
     }

@@ -68,8 +68,9 @@ impl<'a> Transfer<'a> {
                 ))
                 .with_likely("that host is down, or the network loses our packets")
         } else {
+            let not_reading = "; its kernel answers, but the process is not reading";
             Error::new(Cause::PeerStalled, summary)
-                .with_note(progress)
+                .with_note(progress + if health.peer_not_reading { not_reading } else { "" })
                 .with_likely("that process is stopped, busy, or not making the matching call")
         };
         error.evidence.elapsed = Some(now - since);
@@ -178,7 +179,7 @@ impl Connection {
         Error::new(Cause::PeerExited, format!("{peer} closed the connection"))
             .with_peer(peer)
             .with_note(format!("{received} of {wanted} bytes had arrived"))
-            .with_likely("that process exited or was killed; a real NCCL listener also does this, with no word, if the magic or the type is not its own")
+            .with_likely("that process exited, was killed, or had no more to send")
             .with_advice("look at that process's log")
     }
 }

@@ -13,7 +13,7 @@ use super::resolve::Lookup;
 use super::target::{Place, Target};
 use super::{Dial, LOOKUPS};
 use crate::failure::errno;
-use crate::options::keep_alive;
+
 use crate::tls::Keys;
 use crate::{Connection, Event};
 
@@ -178,14 +178,13 @@ impl Dial {
     ) -> Connection {
         let Attempt { stream, path, tls, .. } = self.attempts.remove(slot);
         let (options, address) = (&self.options, self.paths[path].target.address());
-        let is_nccl = options.credentials.key().is_none();
-        if is_nccl && address.is_some() {
-            // One of our listeners would send the keepalives, but this may be NCCL's.
-            let _ = keep_alive(&stream.socket(), options.tuning.link_timeout);
+        if address.is_some() {
+            // Only the winner is worth these calls. Without them the link still carries bytes.
+            let _ = options.tuning.keep_alive(&stream.socket());
         }
         let peer = Caller { id: options.wanted, socket_type: options.socket_type };
         let mut connection = Connection::new(stream, peer, address, &options.tuning).with_tls(tls);
-        if !is_nccl {
+        if options.credentials.key().is_some() {
             connection = connection.owing(proof, now);
         }
         if let Some(event) = event.filter(|event| event.is_closed()) {

@@ -34,7 +34,8 @@ impl Listener {
         let mut taken = 0;
         while taken < BATCH {
             taken += 1;
-            if self.is_full() && self.pending.expendable(now).is_none() {
+            self.is_at_cap = self.is_full() && self.pending.expendable(now).is_none();
+            if self.is_at_cap {
                 self.resume_at = Some(now + RETRY_ACCEPT);
                 break;
             }
@@ -110,11 +111,6 @@ impl Listener {
             self.cap = Some((descriptor_limit() as usize / 4).clamp(LEAST_CAP, MOST_CAP));
         }
         self.cap.is_some_and(|cap| pending >= cap)
-    }
-
-    /// Whether a listener that paused at its cap has since got well below it.
-    pub(super) fn is_roomy(&self) -> bool {
-        self.cap.is_some_and(|cap| self.pending.len() == cap / 2)
     }
 
     fn make_room(&mut self, now: Instant) -> bool {

@@ -17,7 +17,7 @@ impl Listener {
     /// encryption; the listener can go on. At the deadline the error says what did come.
     pub fn accept(&mut self, deadline: &Deadline) -> Result<Connection> {
         let started = Instant::now();
-        self.progress(deadline)?.ok_or_else(|| self.nobody_came(started))
+        self.progress(deadline)?.ok_or_else(|| self.diagnosis(started))
     }
 
     /// Like [`accept`](Self::accept), but gives `None` at the deadline. With [`Deadline::now`] it
@@ -46,7 +46,9 @@ impl Listener {
         }
     }
 
-    fn nobody_came(&self, since: Instant) -> Error {
+    /// Why no caller has been admitted in a wait that began at `since`, going by the findings that
+    /// have not been taken.
+    pub fn diagnosis(&self, since: Instant) -> Error {
         let waited = format!("no caller was admitted at {self} in {}", seconds(since.elapsed()));
         let is_telling =
             |finding: &&Error| !matches!(finding.cause, Cause::Stranger | Cause::BacklogOverflow);

@@ -25,7 +25,7 @@ use self::findings::Findings;
 use self::pending::{PendingSet, Terms};
 use self::probe::Probe;
 use crate::failure::{errno, unix_label};
-use crate::options::keep_alive;
+
 use crate::poller::Registration;
 use crate::stream::{Stream, canonical, unix_address};
 use crate::sys::fork::Fd;
@@ -53,6 +53,8 @@ pub struct Listener {
     cap: Option<usize>,
     /// When to accept again without an event: the queue was left with connections in it.
     resume_at: Option<Instant>,
+    /// It has stopped accepting because every handshake that it may run is a caller's.
+    is_at_cap: bool,
     admitted: VecDeque<Connection>,
     findings: Findings,
     /// The last refusal of a caller that had proven the key.
@@ -141,6 +143,7 @@ impl Listener {
             pending: PendingSet::default(),
             cap: None,
             resume_at: None,
+            is_at_cap: false,
             admitted: VecDeque::new(),
             findings: Findings::default(),
             refused_member: None,
@@ -168,7 +171,8 @@ impl Listener {
             Some(event) => self.advance_pending(event.slot(), event.is_closed(), now),
             None => {}
         }
-        if self.resume_at.is_some_and(|at| at <= now || self.is_roomy()) {
+        let has_room = self.is_at_cap && self.cap.is_some_and(|cap| self.pending.len() <= cap / 2);
+        if has_room || self.resume_at.is_some_and(|at| at <= now) {
             self.accept_queued(now);
         }
         self.expire(now);
@@ -235,7 +239,7 @@ impl Listener {
 /// Accepted sockets inherit these options, which saves five system calls on each.
 fn start_listening(socket: &SockRef, tuning: &Tuning) -> io::Result<()> {
     tuning.apply(socket)?;
-    keep_alive(socket, tuning.link_timeout)?;
+    tuning.keep_alive(socket)?;
     socket.listen(BACKLOG)
 }
 

@@ -130,3 +130,21 @@ fn a_dial_with_no_target_fails_at_once() {
     let error = Dial::new([], &options().1).connect(&Deadline::never()).unwrap_err();
     assert_eq!(error.cause, Cause::InvalidArgument);
 }
+
+#[test]
+fn both_ends_name_another_wire_version() {
+    let server = TcpListener::bind(loopback()).unwrap();
+    let mut dial = Dial::new([server.local_addr().unwrap().into()], &options().1);
+    assert!(dial.progress(&Deadline::now()).unwrap().is_none());
+    let (mut newer, _) = server.accept().unwrap();
+    newer.write_all(b"RKW!\x63\0").unwrap();
+    assert_says(&dial.connect(&within(50)).unwrap_err(), Cause::WrongVersion, "version 99");
+
+    let (mut listener, _) = tcp_listener(&options().0);
+    let mut newer = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    newer.write_all(&[&b"rankwire\x02\0\0\0RKW?\x63\0"[..], &[0; 200]].concat()).unwrap();
+    assert_says(&listener.accept(&within(50)).unwrap_err(), Cause::WrongVersion, "version 99");
+    let mut reply = [0; 6];
+    newer.read_exact(&mut reply).unwrap();
+    assert_eq!(&reply, b"RKW!\x01\0");
+}
