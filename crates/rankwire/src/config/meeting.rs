@@ -69,8 +69,8 @@ impl Settings {
         let launch = self.launcher().ok().flatten();
         let launcher = launch.map(|launch| launch.launcher);
         let whole_job = launch.filter(|launch| launch.nranks == nranks);
-        let one_host =
-            whole_job.and_then(|launch| launch.one_host).or((nranks == 1).then_some(true));
+        let is_one_host = self.one_host || nranks == 1;
+        let one_host = is_one_host.then_some(true).or(whole_job.and_then(|launch| launch.one_host));
 
         let root = match (&self.values.root, self.given(Setting::Root)) {
             (Some(target), Some(given)) => Some((target.clone(), given)),

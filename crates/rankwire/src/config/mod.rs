@@ -51,6 +51,7 @@ pub struct Config {
     /// Stands in for the process's environment.
     environment: Option<Variables>,
     name: String,
+    one_host: bool,
     /// `None` stands for the value of the variable of that name.
     agreed: BTreeMap<String, Option<String>>,
     cancel: Option<Cancel>,
@@ -155,6 +156,13 @@ impl Config {
     #[must_use]
     pub fn name(mut self, name: &str) -> Self {
         name.clone_into(&mut self.name);
+        self
+    }
+
+    /// Says that all ranks are on this host, whatever a launcher around them says.
+    #[must_use]
+    pub fn one_host(mut self) -> Self {
+        self.one_host = true;
         self
     }
 

@@ -22,6 +22,7 @@ pub struct Settings {
     pub(super) sources: Sources,
     pub(super) values: Values,
     pub(super) name: String,
+    pub(super) one_host: bool,
     agreed: Vec<(String, String)>,
     cancel: Option<Cancel>,
 }
@@ -71,6 +72,7 @@ impl Settings {
             sources,
             values,
             name: config.name.clone(),
+            one_host: config.one_host,
             agreed,
             cancel: config.cancel.clone(),
         })
