@@ -1,5 +1,5 @@
-//! The kit that rankwire's tests and benchmarks stand on: a network lab, processes with time
-//! limits, and the paths of fresh builds and real peers.
+//! The kit that rankwire's tests and benchmarks stand on: a network lab, a simulator,
+//! processes with time limits, and the paths of fresh builds and real peers.
 //!
 //! Nothing here returns an error. A step that fails panics, and says what it was doing.
 //!
@@ -17,6 +17,7 @@ pub mod built;
 mod lab;
 pub mod peers;
 mod process;
+pub mod sim;
 mod wait;
 
 use std::path::Path;

@@ -1,0 +1,29 @@
+//! A deterministic simulator: the real handshake and group state machines, over byte pipes, in
+//! virtual time. The same [`Scenario`] always runs the same way.
+//!
+//! ```
+//! use rankwire_tests::sim::Scenario;
+//!
+//! let run = Scenario::new(7, [0, 0, 1, 1]).run(async |world| {
+//!     let mut all = vec![0; 4];
+//!     all[world.rank() as usize] = world.rank() as u8;
+//!     assert_eq!(world.allgather(all).await?, [0, 1, 2, 3]);
+//!     Ok(())
+//! });
+//! run.assert_ok();
+//! ```
+
+mod dial;
+mod driver;
+mod group;
+mod network;
+mod process;
+mod run;
+mod scenario;
+mod script;
+mod world;
+
+pub use self::group::{Group, lend};
+pub use self::run::{Ending, Run};
+pub use self::scenario::{Costs, Fault, Launch, Pipes, Root, Scenario};
+pub use self::script::{Script, Step, pattern};
