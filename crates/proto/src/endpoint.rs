@@ -108,6 +108,23 @@ mod tests {
     }
 
     #[test]
+    fn golden_bytes() {
+        let addresses = vec!["192.0.2.1:258".parse().unwrap(), "[ff00::9]:3".parse().unwrap()];
+        let bytes = Endpoint { key: JobKey::from_bytes([7; 16]), id: 5, addresses }.to_bytes();
+        let fields: [&[u8]; 8] = [
+            &[0xb7, 1, 0x82, 0b10],
+            &[7; 16],
+            &[5, 0, 0, 0, 0, 0, 0, 0],
+            &[192, 0, 2, 1, 2, 1],
+            &[0xff],
+            &[0; 14],
+            &[9, 3, 0],
+            &[0; 44],
+        ];
+        assert_eq!(bytes[..], fields.concat());
+    }
+
+    #[test]
     fn refuses_other_bytes() {
         let mut bytes = [0; Endpoint::LEN];
         assert_eq!(Endpoint::from_bytes(&bytes).unwrap_err().cause, Cause::InvalidArgument);

@@ -43,7 +43,7 @@ mod sys;
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
 mod tls;
 
-pub use rankwire_proto::handshake::{Credentials, DEFAULT_MAGIC, NCCL_MAGIC};
+pub use rankwire_proto::handshake::{ANY_ID, Credentials, DEFAULT_MAGIC, NCCL_MAGIC};
 pub use rankwire_proto::judge::{DialEvidence, LinkHealth, ListenerReport};
 pub use rankwire_proto::{Cause, Endpoint, Error, JobKey, Result, SocketType};
 

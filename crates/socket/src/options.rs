@@ -39,7 +39,7 @@ pub struct DialOptions {
     pub socket_type: SocketType,
     /// Who is calling, which the listener learns. 0 by default.
     pub caller: u64,
-    /// The id of the listener that is wanted. 0 by default.
+    /// The id of the listener that is wanted, or [`ANY_ID`](crate::ANY_ID). 0 by default.
     pub wanted: u64,
     /// On a Unix socket, talk only to a process of this user. Off by default.
     pub same_user: bool,

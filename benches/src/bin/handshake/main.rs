@@ -34,6 +34,7 @@ fn main() -> Result<()> {
         let mut rig = Rig::new(kind)?;
         return (0..args.count).try_for_each(|_| rig.once());
     }
+    rankwire_tests::peers::install(&["system"]);
     let mut report = Report::new("handshake");
     report.add(set_up()?);
     report.add(encryption()?);
@@ -51,12 +52,12 @@ fn set_up() -> Result<Table> {
     let mut rivals = [messages?, unix?, tcp?, tls?]
         .map(|mut rig| move || rig.once().expect("a connection on this host"));
     let times = time_in_turn(rivals.each_mut().map(|rival| rival as _));
-    // Valgrind hides the CPU's SHA extensions, so its counts include SHA-256 in software.
+
     let title =
         "Opening and closing one connection, both ends (instructions: user space, under valgrind)";
     let mut table = Table::new(title, ["case", "time", "instructions", "system calls"]);
     for ((_, word, label), time) in kinds.into_iter().zip(times) {
-        let (instructions, calls) = counts::per_connection(word);
+        let (instructions, calls) = (counts::instructions(word), counts::system_calls(word));
         table.row([label.into(), time.into(), Cell::Count(instructions), Cell::Count(calls)]);
     }
     Ok(table)

@@ -10,7 +10,7 @@ use nix::sys::socket::Backlog;
 use crate::{announce, finish};
 
 const HELLO: [u8; 68] = [0; 68];
-const REPLY: [u8; 44] = [0; 44];
+const REPLY: [u8; 52] = [0; 52];
 const PROOF: [u8; 16] = [0; 16];
 const LISTENER: Token = Token(usize::MAX);
 

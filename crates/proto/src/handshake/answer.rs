@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::wire::{
     ACCEPTED, ENCRYPT, HELLO_MARKER, Hello, Mac, NCCL_HELLO_LEN, REPLY_MARKER, Reply,
 };
-use super::{Credentials, Message, NCCL_MAGIC, Nonce, Refusal, VERSION};
+use super::{ANY_ID, Credentials, Message, NCCL_MAGIC, Nonce, Refusal, VERSION};
 use crate::key::same_secret;
 use crate::{JobKey, SocketType};
 
@@ -16,7 +16,7 @@ use crate::{JobKey, SocketType};
 pub struct Admission {
     /// What callers must have in common with it.
     pub credentials: Credentials,
-    /// The id that callers must ask for.
+    /// The id that callers must ask for, unless they ask for [`ANY_ID`].
     pub id: u64,
     /// The types that it takes. Empty means any.
     pub types: Vec<SocketType>,
@@ -134,14 +134,14 @@ impl Answering {
         }
         let caller =
             Caller { id: hello.caller.get(), socket_type: SocketType(hello.socket_type.get()) };
-        let refusal = if hello.wanted != admission.id {
+        let refusal = if ![admission.id, ANY_ID].contains(&hello.wanted.get()) {
             Some(Refusal::Id)
         } else if (hello.flags.get() & ENCRYPT != 0) != admission.encrypt {
             Some(Refusal::Encryption(admission.encrypt))
         } else {
             admission.refuse_type(caller.socket_type)
         };
-        let mut reply = reply(refusal, nonce());
+        let mut reply = reply(refusal, admission.id, nonce());
         let [mac, proof] = reply.proofs(key, &hello.mac);
         reply.mac = mac;
         *self = Self {
@@ -155,7 +155,7 @@ impl Answering {
 impl Answer {
     /// Refuses a caller that has proven nothing.
     pub fn turn_away(refusal: Refusal) -> Self {
-        let reply = Message::new(reply(Some(refusal), Nonce::default()).as_bytes());
+        let reply = Message::new(reply(Some(refusal), 0, Nonce::default()).as_bytes());
         Self::Refuse { refusal, caller: None, reply }
     }
 }
@@ -195,13 +195,14 @@ fn answer_nccl(admission: &Admission, hello: &Message) -> Answer {
     }
 }
 
-fn reply(refusal: Option<Refusal>, nonce: Nonce) -> Reply {
+fn reply(refusal: Option<Refusal>, listener: u64, nonce: Nonce) -> Reply {
     let (verdict, detail) = refusal.map_or((ACCEPTED, 0), Refusal::encode);
     Reply {
         marker: REPLY_MARKER,
         version: VERSION.into(),
         verdict: verdict.into(),
         detail: detail.into(),
+        listener: listener.into(),
         nonce,
         mac: Mac::default(),
     }

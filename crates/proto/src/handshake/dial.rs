@@ -80,6 +80,11 @@ impl Dialling {
         if self.key.is_some() { size_of::<Reply>() - self.reply.len() } else { 0 }
     }
 
+    /// The id of the listener, once it has accepted. It is 0 in NCCL's dialect.
+    pub fn listener_id(&self) -> u64 {
+        self.reply.padded::<Reply>().listener.get()
+    }
+
     /// What has arrived so far.
     pub fn received(&self) -> &[u8] {
         &self.reply

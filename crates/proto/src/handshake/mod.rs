@@ -3,7 +3,7 @@
 //! ```text
 //! dialler                                     listener
 //!   hello: magic, type, version, ids, nonce, MAC  ->
-//!     <-  reply: version, verdict, nonce, MAC
+//!     <-  reply: version, verdict, id, nonce, MAC
 //!   proof: MAC, and then the first message        ->
 //! ```
 //!
@@ -28,6 +28,8 @@ use crate::{Cause, Error, JobKey, Result};
 pub const VERSION: u16 = 1;
 /// The magic unless another is given. It is not NCCL's, so that NCCL drops our hello.
 pub const DEFAULT_MAGIC: u64 = u64::from_le_bytes(*b"rankwire");
+/// The id to ask for when any listener of the job will do.
+pub const ANY_ID: u64 = u64::MAX;
 /// NCCL's default magic.
 pub const NCCL_MAGIC: u64 = 0x564a_b9f2_fc4b_9d6c;
 

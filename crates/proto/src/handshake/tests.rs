@@ -64,10 +64,13 @@ fn golden_bytes() {
         "72616e6b77697265 02000000 524b573f 0100 0000 0300000000000000 0700000000000000",
         "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa bb895912b3c69db4e53f1bd02c58f545",
     ];
-    let reply_fields = "524b5721 0100 0000 00000000 bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb 74620ef029906f04f1d2bb5fb3731341";
+    let reply_fields = [
+        "524b5721 0100 0000 00000000 0700000000000000",
+        "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb a7e84b01eaa6127ce26acd34dd203b48",
+    ];
     assert_eq!(hex(dialling.hello()), hello_fields.concat().replace(' ', ""));
-    assert_eq!(hex(&reply), reply_fields.replace(' ', ""));
-    assert_eq!(hex(&proof_for(&reply)), "2f8efa38a443fbb35272ee3d4c075732");
+    assert_eq!(hex(&reply), reply_fields.concat().replace(' ', ""));
+    assert_eq!(hex(&proof_for(&reply)), "0ce1b59afc28fb4864663456fcbbe3f3");
     assert_eq!(hex(JobKey::from_text("secret").as_bytes()), "37de86f314929bb2dfd221dd91dd962b");
     assert_eq!(
         hex(JobKey::from_bytes([1; 16]).derive(b"x").as_bytes()),
@@ -118,7 +121,7 @@ fn a_recording_or_a_reflection_proves_nothing() {
     let (to, hello) = (admission(), dialling(&keyed(1)).hello().to_vec());
     let (_, old_reply) = reply_to(&to, &hello, 1);
     let (_, new_reply) = reply_to(&to, &hello, 2);
-    for proof in [&proof_for(&old_reply), &new_reply[28..], &hello[52..]] {
+    for proof in [&proof_for(&old_reply), &new_reply[36..], &hello[52..]] {
         let answer = feed(&mut reply_to(&to, &hello, 2).0, &to, proof, 16, 2);
         assert!(matches!(answer, Some(Answer::Refuse { caller: None, .. })));
     }
@@ -148,7 +151,7 @@ fn both_ends_learn_each_refusal_and_whether_it_is_proven() {
                     Answer::Refuse { refusal, caller: Some(CALLER), reply: Message::default() };
                 assert_eq!(feed(&mut answering, &to, &proof, 16, 1), Some(refuse));
             }
-            None => assert_eq!(reply[12..], [0; 32], "a stranger gets no MAC to work on"),
+            None => assert_eq!(reply[12..], [0; 40], "a stranger gets no MAC to work on"),
         }
     }
 }

@@ -48,6 +48,7 @@ pub(super) struct Reply {
     pub(super) version: U16,
     pub(super) verdict: U16,
     pub(super) detail: U32,
+    pub(super) listener: U64,
     pub(super) nonce: Nonce,
     /// Zero in answer to a hello that proved nothing: it would only help in guessing the key.
     pub(super) mac: Mac,

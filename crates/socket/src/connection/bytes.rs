@@ -158,7 +158,7 @@ impl Connection {
         *self.same_user.get_or_insert_with(|| is_unix && stream.other_user().is_none())
     }
 
-    fn has_unsent(&self) -> bool {
+    pub(super) fn has_unsent(&self) -> bool {
         self.proof.is_some() || self.tls.as_ref().is_some_and(|tls| tls.has_unsent())
     }
 

@@ -34,6 +34,13 @@ impl Connection {
         health.map_err(|error| error.with_local(self.local_party()))
     }
 
+    /// Roughly how many written bytes the peer has not got: over TCP those that its kernel has not
+    /// acknowledged, and over a Unix socket those that it has not read. It is 0 only when there are
+    /// none. It costs a system call, and no event says that it has changed.
+    pub fn unsent(&self) -> u64 {
+        unacknowledged_bytes(self.as_fd()) + u64::from(self.has_unsent())
+    }
+
     fn sample(&self) -> Option<LinkSample> {
         let info = self.peer_addr.and_then(|_| tcp_info(self.as_fd()))?;
         let queued = if info.unacked > 0 { unacknowledged_bytes(self.as_fd()) } else { 0 };

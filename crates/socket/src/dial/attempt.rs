@@ -28,7 +28,7 @@ pub(super) struct Attempt {
     /// The index of its path.
     pub(super) path: usize,
     address: Option<SocketAddr>,
-    handshake: Dialling,
+    pub(super) handshake: Dialling,
     /// It has connected, and the hello has gone.
     pub(super) greeted: bool,
     /// There from the listener's reply on, if the connection is to be encrypted.

@@ -32,9 +32,14 @@ impl Dial {
     /// The cause so far, with no system call. It is `None` until every target has failed once.
     pub fn cause(&self, now: Instant) -> Option<Cause> {
         let paths = || self.shown().map(|(_, path)| &path.evidence);
-        let is_talking = self.attempts.iter().any(|(_, attempt)| attempt.greeted);
-        let all_failed = !is_talking && paths().all(|path| path.outcome.is_some());
+        let all_failed = !self.awaits_reply() && paths().all(|path| path.outcome.is_some());
         all_failed.then(|| DialEvidence::cause_of(paths(), now - self.started))?
+    }
+
+    /// Whether a socket has connected and waits for the listener's reply. If so the path works, and
+    /// it is the peer that is slow.
+    pub fn awaits_reply(&self) -> bool {
+        self.attempts.iter().any(|(_, attempt)| attempt.greeted)
     }
 
     fn shown(&self) -> impl Iterator<Item = (usize, &Path)> {

@@ -45,8 +45,7 @@ pub struct Dial {
     registration: Option<Registration>,
     paths: Vec<Path>,
     attempts: Slab<Attempt>,
-    /// Each with the index of its path.
-    lookups: Vec<(usize, Lookup)>,
+    lookups: Vec<Lookup>,
     /// When the next path that has not started may do so.
     next_start: Instant,
     started: Instant,
@@ -107,7 +106,7 @@ impl Dial {
             .try_for_each(|(slot, attempt)| attempt.stream.register(Some(to), slot as u16))
             .map_err(|error| os_error("register a dial", error))?;
         // A lookup that this poller has already is reported all the same.
-        self.lookups.iter().for_each(|(_, lookup)| drop(to.add(lookup.as_fd(), LOOKUPS, false)));
+        self.lookups.iter().for_each(|lookup| drop(to.add(lookup.as_fd(), LOOKUPS, false)));
         Ok(())
     }
 
@@ -163,7 +162,7 @@ impl Dial {
                 return Ok(None);
             }
             let attempts = self.attempts.iter().map(|(slot, attempt)| attempt.awaited(slot as u16));
-            let lookups = self.lookups.iter().map(|(_, lookup)| Awaited {
+            let lookups = self.lookups.iter().map(|lookup| Awaited {
                 fd: lookup.as_fd(),
                 slot: LOOKUPS,
                 flags: PollFlags::POLLIN,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rankwire_proto::judge::{Outcome, PathEvidence};
 
-use super::target::{Place, Target};
+use super::target::Target;
 use crate::Retry;
 use crate::random::jittered;
 
@@ -16,6 +16,8 @@ const LEAST_BACK_OFF: Duration = Duration::from_millis(1);
 /// After a handshake that failed, since that costs someone else's listener work and log lines.
 const LEAST_HANDSHAKE_BACK_OFF: Duration = Duration::from_millis(10);
 const LEAST_LOOKUP_BACK_OFF: Duration = Duration::from_millis(200);
+/// A name that has resolved seldom changes, and a whole cluster shares its DNS server.
+const MOST_REFRESH: Duration = Duration::from_secs(10);
 const MOST_BACK_OFF: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -50,7 +52,7 @@ impl Path {
     }
 
     pub(super) fn is_name(&self) -> bool {
-        matches!(self.target.place, Place::Name(..))
+        self.target.host().is_some()
     }
 
     /// How long the next target waits for this one while it has not connected.
@@ -73,6 +75,7 @@ impl Path {
             }
             _ => LEAST_HANDSHAKE_BACK_OFF,
         };
+        let most = if self.has_resolved { MOST_REFRESH } else { MOST_BACK_OFF };
         // A Unix socket's full queue is its form of silence, and no failure.
         let is_failure = outcome != Some(&Outcome::Local(libc::EAGAIN));
         self.failures += u32::from(is_failure);
@@ -82,7 +85,7 @@ impl Path {
                 let wait = (self.failures <= count).then(|| sleep.saturating_mul(self.failures));
                 wait.and_then(|wait| now.checked_add(wait))
             }
-            _ => Some(now + jittered((self.age(now) / 4).clamp(least, MOST_BACK_OFF))),
+            _ => Some(now + jittered((self.age(now) / 4).clamp(least, most))),
         };
         self.given_up = self.due.is_none();
     }

@@ -1,17 +1,14 @@
 //! Starting, racing and retrying a dial's attempts.
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rankwire_proto::Result;
 use rankwire_proto::handshake::{Caller, Message};
 use rankwire_proto::judge::Outcome;
 
+use super::Dial;
 use super::attempt::{Attempt, Step};
 use super::path::REPLY_PATIENCE;
-use super::resolve::Lookup;
-use super::target::{Place, Target};
-use super::{Dial, LOOKUPS};
 use crate::failure::errno;
 
 use crate::tls::Keys;
@@ -57,10 +54,8 @@ impl Dial {
             self.next_start = now + path.head_start();
         }
         path.due = None;
-        if let Place::Name(host, port) = &path.target.place {
-            path.evidence.attempts += 1;
-            let lookup = Lookup::start(host, *port);
-            self.await_lookup(index, lookup, now);
+        if path.target.host().is_some() {
+            self.look_up(index, now);
             return Ok(None);
         }
         if let Some(connection) = self.make_room(index, now)? {
@@ -147,7 +142,7 @@ impl Dial {
         Ok(None)
     }
 
-    fn fail(&mut self, index: usize, outcome: Outcome, now: Instant) {
+    pub(super) fn fail(&mut self, index: usize, outcome: Outcome, now: Instant) {
         let has_connected = self.attempts.iter().any(|(_, a)| a.path == index && a.greeted);
         let path = &mut self.paths[index];
         if has_connected {
@@ -176,13 +171,13 @@ impl Dial {
         event: Option<&Event>,
         now: Instant,
     ) -> Connection {
-        let Attempt { stream, path, tls, .. } = self.attempts.remove(slot);
+        let Attempt { stream, path, tls, handshake, .. } = self.attempts.remove(slot);
         let (options, address) = (&self.options, self.paths[path].target.address());
         if address.is_some() {
             // Only the winner is worth these calls. Without them the link still carries bytes.
             let _ = options.tuning.keep_alive(&stream.socket());
         }
-        let peer = Caller { id: options.wanted, socket_type: options.socket_type };
+        let peer = Caller { id: handshake.listener_id(), socket_type: options.socket_type };
         let mut connection = Connection::new(stream, peer, address, &options.tuning).with_tls(tls);
         if options.credentials.key().is_some() {
             connection = connection.owing(proof, now);
@@ -192,48 +187,5 @@ impl Dial {
         }
         self.finding = self.route_mismatch(path, &connection, now);
         connection
-    }
-
-    fn await_lookup(&mut self, index: usize, lookup: Result<Lookup, String>, now: Instant) {
-        let watched = lookup.and_then(|lookup| {
-            let added =
-                self.registration.iter().try_for_each(|to| to.add(lookup.as_fd(), LOOKUPS, false));
-            added.map(|()| lookup).map_err(|error| error.to_string())
-        });
-        match watched {
-            Ok(lookup) => self.lookups.push((index, lookup)),
-            Err(reason) => self.fail(index, Outcome::Unresolved(reason), now),
-        }
-    }
-
-    fn collect_lookups(&mut self, now: Instant) {
-        while let Some((at, answer)) =
-            self.lookups.iter().enumerate().find_map(|(at, (_, l))| Some((at, l.answer()?)))
-        {
-            let (index, _) = self.lookups.swap_remove(at);
-            let named = self.paths[index].target.clone();
-            let usable = answer.and_then(|mut addresses| {
-                addresses.retain(|a| named.only_ipv6.is_none_or(|ipv6| ipv6 == a.is_ipv6()));
-                let none = "it has no address of the family in NCCL_SOCKET_FAMILY";
-                if addresses.is_empty() { Err(none.into()) } else { Ok(addresses) }
-            });
-            match usable {
-                Err(reason) => self.fail(index, Outcome::Unresolved(reason), now),
-                Ok(addresses) => {
-                    let Place::Name(host, _) = &named.place else { continue };
-                    for address in addresses {
-                        let place = Target::tcp(address).place;
-                        self.add_paths(
-                            Target { place, abreast: false, ..named.clone() },
-                            Some(host),
-                        );
-                    }
-                    self.next_start = self.next_start.min(now);
-                    let path = &mut self.paths[index];
-                    path.schedule_retry(None, self.options.retry, now);
-                    (path.evidence.outcome, path.has_resolved) = (None, true);
-                }
-            }
-        }
     }
 }

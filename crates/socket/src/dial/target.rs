@@ -12,7 +12,7 @@ pub struct Target {
     pub(super) device: Option<String>,
     pub(super) source: Option<IpAddr>,
     /// Of a name's addresses, only those of IPv6 (true) or of IPv4 (false).
-    pub(super) only_ipv6: Option<bool>,
+    only_ipv6: Option<bool>,
     /// It starts together with the target before it.
     pub(super) abreast: bool,
 }
@@ -80,6 +80,25 @@ impl Target {
             Place::Tcp(address) => Some(address),
             _ => None,
         }
+    }
+
+    pub(super) fn host(&self) -> Option<&str> {
+        match &self.place {
+            Place::Name(host, _) => Some(host),
+            _ => None,
+        }
+    }
+
+    /// This target at each of its name's `addresses` that it may use.
+    pub(super) fn resolved(&self, addresses: &[SocketAddr]) -> Vec<Self> {
+        let Place::Name(_, port) = self.place else { return Vec::new() };
+        let usable =
+            addresses.iter().filter(|a| self.only_ipv6.is_none_or(|ipv6| ipv6 == a.is_ipv6()));
+        let at = |mut address: SocketAddr| {
+            address.set_port(port);
+            Self { place: Self::tcp(address).place, abreast: false, ..self.clone() }
+        };
+        usable.copied().map(at).collect()
     }
 
     /// This target, with a link-local address on each link that it may be on.

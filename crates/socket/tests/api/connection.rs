@@ -98,3 +98,24 @@ fn a_descriptor_can_be_given_up_and_adopted() {
     let refused = Connection::adopt(file, TYPE, &Tuning::default()).unwrap_err();
     assert_eq!(refused.cause, Cause::InvalidArgument);
 }
+
+#[test]
+fn unsent_counts_what_the_peer_has_not_got() {
+    for (mut a, mut b) in pairs() {
+        let (data, mut sent) = (pattern(16 << 20), 0);
+        a.progress_send(&data, &mut sent).unwrap();
+        assert!(a.unsent() > 0);
+        complete(
+            &mut [
+                Transfer::new(&mut a, &[], &mut []),
+                Transfer::new(&mut b, &[], &mut vec![0; sent]),
+            ],
+            &soon(),
+        )
+        .unwrap();
+        // The reply carries the last acknowledgement.
+        b.send(b"x", &soon()).unwrap();
+        a.recv(&mut [0], &soon()).unwrap();
+        assert_eq!(a.unsent(), 0);
+    }
+}

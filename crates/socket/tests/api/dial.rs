@@ -148,3 +148,26 @@ fn both_ends_name_another_wire_version() {
     newer.read_exact(&mut reply).unwrap();
     assert_eq!(&reply, b"RKW!\x01\0");
 }
+
+#[test]
+fn a_dial_to_any_listener_learns_whose_it_is() {
+    let (listen, dial) = options();
+    let (mut listener, target) = unix_listener(&ListenOptions { id: 41, ..listen });
+    let mut dial = Dial::new([target], &DialOptions { wanted: ANY_ID, ..dial });
+    assert!(dial.progress(&Deadline::now()).unwrap().is_none() && dial.awaits_reply());
+    assert_eq!(drive(&mut listener, &mut dial, 20_000).unwrap().0.peer_id(), 41);
+}
+
+#[test]
+fn one_name_with_several_ports_reaches_the_one_that_listens() {
+    let ((listen, dial), (_socket, closed)) = (options(), closed_port());
+    let (mut listener, _) = tcp_listener(&listen);
+    let named = |port| Target::name("localhost", port).with_family(false);
+    let mut dial = Dial::new([closed.port(), listener.port()].map(named), &dial);
+    drive(&mut listener, &mut dial, 20_000).unwrap();
+    let error =
+        Dial::new([named(closed.port())], &DialOptions { retry: Retry::Never, ..options().1 })
+            .connect(&soon())
+            .unwrap_err();
+    assert_says(&error, Cause::Refused, &format!("localhost ({closed})"));
+}
