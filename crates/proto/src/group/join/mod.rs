@@ -83,6 +83,13 @@ impl Node {
         }
     }
 
+    /// This rank is the first on the only host, so it tops the tree and needs no root.
+    pub fn lead_alone(&mut self) {
+        if let Err(violation) = self.become_top(false) {
+            self.peer_violated(self.me.id.rank, violation);
+        }
+    }
+
     /// This rank has a connection to its host's leader.
     pub fn follow(&mut self, leader: PeerId, pid: u32) -> LinkId {
         let link = self.links.add(leader, Role::Tree, State::Open);
@@ -217,17 +224,12 @@ impl Node {
     }
 
     fn handle_root(&mut self, link: LinkId, control: Control) -> Result<(), Violation> {
-        let (me, top) = (self.me.id.rank, self.local_party());
         let Some(join) = self.join.as_mut().filter(|join| join.root == Some(link)) else {
             return Ok(());
         };
         match (control, &mut join.top) {
             (Control::Top { await_close }, None) if join.parent.is_none() => {
-                let roster = Roster::new(join.nranks, top);
-                join.top = Some(Top { roster, await_close, table: None, stragglers: Vec::new() });
-                self.check_in(Place { leader: me, parent: None });
-                let batches = self.joining().map(|join| std::mem::take(&mut join.batches));
-                return batches.iter().flatten().try_for_each(|batch| self.enrol(batch));
+                return self.become_top(await_close);
             }
             (Control::Attach(parent), None) => {
                 if let Some(old) = join.parent {
@@ -248,6 +250,16 @@ impl Node {
             _ => return Err(Violation("a message that the root does not send")),
         }
         Ok(())
+    }
+
+    fn become_top(&mut self, await_close: bool) -> Result<(), Violation> {
+        let party = self.local_party();
+        let Some(join) = self.joining() else { return Ok(()) };
+        let roster = Roster::new(join.nranks, party);
+        join.top = Some(Top { roster, await_close, table: None, stragglers: Vec::new() });
+        self.check_in(Place { leader: self.me.id.rank, parent: None });
+        let batches = self.joining().map(|join| std::mem::take(&mut join.batches));
+        batches.iter().flatten().try_for_each(|batch| self.enrol(batch))
     }
 
     fn handle_check_ins(&mut self, id: LinkId, check_ins: &[u8]) -> Result<(), Violation> {
