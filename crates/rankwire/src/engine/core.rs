@@ -1,0 +1,253 @@
+//! A rank's state machine together with its sockets. Nothing here sleeps.
+
+use std::time::{Duration, Instant};
+
+use rankwire_proto::error::Phase;
+use rankwire_proto::group::{
+    Action, Contact, GroupId, LinkId, Machine, Node, PeerId, RequestId, Setup,
+};
+use rankwire_proto::{Cause, Error, Result, SocketType};
+use rankwire_socket::{Connection, Event, Events, Poller, random_bytes};
+
+use super::dials::{Dials, Purpose};
+use super::election::Election;
+use super::journal::Journal;
+use super::listeners::Listeners;
+use super::services::Services;
+use super::venue::Venue;
+use crate::Link;
+use crate::wires::Wires;
+
+pub(crate) struct Core {
+    pub node: Node,
+    pub(super) venue: Venue,
+    pub(super) poller: Poller,
+    pub(super) now: Instant,
+    pub(super) wires: Wires,
+    pub(super) listeners: Listeners,
+    pub(super) dials: Dials,
+    pub(super) election: Option<Election>,
+    pub(super) services: Services,
+    pub(super) journal: Journal,
+}
+
+/// What an event is for.
+#[derive(Clone, Copy)]
+pub(super) enum Key {
+    /// The link's connection, or its dial.
+    Link(LinkId),
+    Listener(usize),
+    Service(usize),
+    Election,
+    Waker,
+}
+
+impl Core {
+    /// Opens a rank's listeners, and returns the request for its join.
+    pub(super) fn new(venue: Venue, rank: u32, nranks: u32) -> Result<(Self, RequestId)> {
+        let id = PeerId { rank, nonce: u32::from_le_bytes(random_bytes()) };
+        let poller = Poller::new()?;
+        let listeners = Listeners::open(&venue, id, &poller)?;
+        let (port, device_port) = listeners.ports();
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let me = Contact {
+            id,
+            host,
+            pid: std::process::id(),
+            addresses: venue.own_addresses(),
+            port,
+            device_port,
+        };
+        let (timeout, agreed) = (venue.settings.timeout(), venue.settings.agreed().to_vec());
+        let now = Instant::now();
+        let (node, join) = Node::new(Setup { me, nranks, timeout, agreed }, now)?;
+        let core = Self {
+            node,
+            venue,
+            poller,
+            now,
+            wires: Wires::default(),
+            listeners,
+            dials: Dials::default(),
+            election: Some(Election::new(now)),
+            services: Services::default(),
+            journal: Journal::default(),
+        };
+        Ok((core, join))
+    }
+
+    pub(super) fn read_clock(&mut self) {
+        self.now = Instant::now();
+        self.node.set_time(self.now);
+    }
+
+    /// When `advance` is needed though no event comes.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let unfinished = self.wires.has_unfinished().then_some(self.now);
+        let election = self.election.as_ref().map(Election::deadline);
+        let sockets = [self.listeners.deadline(), self.dials.deadline(), self.services.deadline()];
+        [self.node.poll_timeout(), unfinished, election].into_iter().chain(sockets).flatten().min()
+    }
+
+    /// Acts on `events` and on whatever is due.
+    pub(super) fn advance(&mut self, events: &Events) {
+        self.read_clock();
+        events.iter().for_each(|event| self.handle_event(&event));
+        if self.deadline().is_some_and(|due| due <= self.now) {
+            self.carry_out_actions();
+            self.wires.resume(&mut self.node);
+            self.advance_election(None);
+            self.advance_due_listeners();
+            self.advance_due_dials();
+            self.expire_tickets();
+            if self.node.poll_timeout().is_some_and(|due| due <= self.now) {
+                self.refresh_diagnoses();
+                self.node.handle_timeout();
+            }
+        }
+        self.pump();
+    }
+
+    /// Does what the node asks for, and writes what it has queued.
+    pub(super) fn pump(&mut self) {
+        loop {
+            self.carry_out_actions();
+            let Some(link) = self.node.poll_writable() else { return };
+            self.wires.write(link, &mut self.node);
+        }
+    }
+
+    /// Whether any wait may have ended since this was last asked.
+    pub(super) fn take_any_ended(&mut self) -> bool {
+        self.node.take_any_ended() | std::mem::take(&mut self.services.any_ended)
+    }
+
+    pub(crate) fn findings(&self) -> Vec<Error> {
+        self.journal.findings().to_vec()
+    }
+
+    pub(crate) fn links(&self) -> Vec<Link> {
+        self.wires.connections().map(Link::of).collect()
+    }
+
+    pub(super) fn fail_join(&mut self, error: Error) {
+        self.node.fail(GroupId::WORLD, error);
+    }
+
+    pub(super) fn add_wire(&mut self, link: LinkId, connection: Connection) {
+        let me = self.node.contact().id.rank;
+        self.journal.note(|| format!("rank {me} has a link to {}", Link::of(&connection)));
+        self.wires.insert(link, connection, &mut self.node);
+    }
+
+    /// Closes every socket.
+    pub(super) fn close(&mut self) {
+        (self.wires, self.listeners, self.dials, self.election) = Default::default();
+        self.close_services();
+    }
+
+    fn handle_event(&mut self, event: &Event) {
+        match Key::from(event.key()) {
+            Key::Link(link) if self.wires.get(link).is_some() => {
+                self.wires.handle_event(link, event, &mut self.node);
+            }
+            Key::Link(link) => drop(self.advance_dial(Purpose::Link(link), Some(event))),
+            Key::Service(ticket) => drop(self.advance_dial(Purpose::Service(ticket), Some(event))),
+            Key::Listener(index) => self.advance_listener(index, Some(event)),
+            Key::Election => self.advance_election(Some(event)),
+            Key::Waker => {}
+        }
+        // A dial that the node has dropped must not go on to connect.
+        self.carry_out_actions();
+    }
+
+    fn carry_out_actions(&mut self) {
+        while let Some(action) = self.node.poll_action() {
+            match action {
+                Action::Dial(link, target) => {
+                    self.start_dial(Purpose::Link(link), *target, SocketType::BOOTSTRAP)
+                }
+                Action::Close(link) => {
+                    self.wires.remove(link);
+                    self.cancel_dial(link);
+                }
+                Action::StopListening => self.listeners.close_host_name(),
+                Action::CheckLink(link, waited) => self.check_link(link, waited),
+                Action::Asked(asker) => self.handle_asked(asker),
+                Action::Answered(rank, answer) => self.handle_answer(rank, &answer),
+                Action::Warn(mut warning) => {
+                    warning.summary.insert_str(0, "still waiting: ");
+                    self.journal.warn(warning);
+                }
+            }
+        }
+    }
+
+    fn check_link(&mut self, link: LinkId, waited: Duration) {
+        let now = self.now;
+        let Some(connection) = self.wires.get(link) else { return };
+        let rank = PeerId::from(connection.peer_id()).rank;
+        let health = connection.check_link(now, now - waited);
+        let name_ranks = |mut error: Error| {
+            let (local, peer) = (self.node.contact().party(), self.node.party(rank));
+            (error.local.rank, error.local.host, error.local.pid) =
+                (local.rank, local.host, local.pid);
+            let peer = rankwire_proto::error::Party {
+                address: error.peer.address.or(peer.address),
+                ..peer
+            };
+            error.summary = match error.cause {
+                Cause::LinkLost => format!("{} has lost its link to {peer}", error.local),
+                _ => format!("{} cannot get large packets through to {peer}", error.local),
+            };
+            error.with_peer(peer).with_phase(Phase::Call)
+        };
+        match health {
+            Err(error) => self.node.handle_end(link, Some(name_ranks(error))),
+            Ok(health) => {
+                let silent = health.unanswered.then(|| {
+                    let seconds = health.silent_for.as_secs_f64();
+                    let note = format!("its kernel has not been heard from for {seconds:.1} s, and does not acknowledge what we send");
+                    name_ranks(Error::new(Cause::LinkLost, "").with_note(note))
+                        .with_likely("that host is down, or the network between the two is")
+                });
+                self.node.handle_trouble(link, silent);
+            }
+        }
+    }
+}
+
+impl From<Key> for u64 {
+    fn from(key: Key) -> u64 {
+        let (kind, index) = match key {
+            Key::Link(link) => (0, link.0),
+            Key::Listener(index) => (1, index),
+            Key::Service(ticket) => (2, ticket),
+            Key::Election => (3, 0),
+            Key::Waker => (4, 0),
+        };
+        kind << 32 | index as u64
+    }
+}
+
+impl From<u64> for Key {
+    fn from(key: u64) -> Key {
+        let index = key as u32 as usize;
+        match key >> 32 {
+            0 => Key::Link(LinkId(index)),
+            1 => Key::Listener(index),
+            2 => Key::Service(index),
+            3 => Key::Election,
+            _ => Key::Waker,
+        }
+    }
+}
+
+impl From<Purpose> for Key {
+    fn from(purpose: Purpose) -> Key {
+        match purpose {
+            Purpose::Link(link) => Key::Link(link),
+            Purpose::Service(ticket) => Key::Service(ticket),
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! The dials in progress, and finding out why one does not connect.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use rankwire_proto::error::Phase;
+use rankwire_proto::group::{self, Answer, Contact, LinkId, Machine};
+use rankwire_proto::{Cause, Error, Result, SocketType};
+use rankwire_socket::{Connection, Dial, Event, ListenerReport, Target};
+
+use super::core::{Core, Key};
+use super::venue::RootPlace;
+
+/// How often a dial that has not connected is diagnosed, and its rank asked about it.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// A peer that has taken the connection and says nothing is taken for slow this long.
+const SLOW_PEER: Duration = Duration::from_secs(5);
+
+/// What a dial is for. It is registered under this key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Purpose {
+    Link(LinkId),
+    /// A connection for the caller, with the number of its ticket.
+    Service(usize),
+}
+
+#[derive(Default)]
+pub(super) struct Dials {
+    by_purpose: HashMap<Purpose, Dialling, foldhash::fast::FixedState>,
+    timers: BTreeSet<(Instant, Purpose)>,
+    /// The ports that ranks have moved to, and were reached at.
+    moved: Vec<(u32, u16)>,
+}
+
+struct Dialling {
+    dial: Dial,
+    /// `None` for the root.
+    peer: Option<Contact>,
+    started: Instant,
+    next_check: Instant,
+    timer: Instant,
+    /// The last diagnosis.
+    trouble: Option<Error>,
+    report: Option<ListenerReport>,
+    /// Whether the tree may still reach the peer.
+    on_tree: bool,
+}
+
+impl Dials {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.timers.first().map(|timer| timer.0)
+    }
+
+    pub(super) fn remove(&mut self, purpose: Purpose) {
+        self.take(purpose);
+    }
+
+    fn take(&mut self, purpose: Purpose) -> Option<Dialling> {
+        let dialling = self.by_purpose.remove(&purpose)?;
+        self.timers.remove(&(dialling.timer, purpose));
+        Some(dialling)
+    }
+
+    fn put(&mut self, purpose: Purpose, mut dialling: Dialling) {
+        let check = dialling.next_check;
+        dialling.timer = dialling.dial.deadline().map_or(check, |due| due.min(check));
+        self.timers.insert((dialling.timer, purpose));
+        self.by_purpose.insert(purpose, dialling);
+    }
+
+    fn select(&self, wanted: impl Fn(&Dialling) -> bool) -> Vec<Purpose> {
+        self.by_purpose
+            .iter()
+            .filter(|(_, dialling)| wanted(dialling))
+            .map(|(&key, _)| key)
+            .collect()
+    }
+}
+
+impl Core {
+    pub(super) fn start_dial(&mut self, purpose: Purpose, target: group::Target, kind: SocketType) {
+        let (targets, peer) = match target {
+            group::Target::Root => (self.venue.root_targets(), None),
+            group::Target::Local(peer) => {
+                (vec![Target::unix(&self.venue.rank_name(peer.id))], Some(peer))
+            }
+            group::Target::Remote(mut peer) => {
+                let moved = self.dials.moved.iter().rfind(|moved| moved.0 == peer.id.rank);
+                peer.port = moved.map_or(peer.port, |moved| moved.1);
+                (self.venue.remote_targets(&peer), Some(peer))
+            }
+        };
+        let options = self.venue.dial_options(
+            kind,
+            self.node.contact().id,
+            peer.as_ref().map(|peer| peer.id),
+        );
+        let mut dial = Dial::new(targets, &options);
+        let registered = dial.register(&self.poller, Key::from(purpose).into());
+        let (started, next_check) = (self.now, self.now + CHECK_EVERY);
+        let dialling = Dialling {
+            dial,
+            peer,
+            started,
+            next_check,
+            timer: started,
+            trouble: None,
+            report: None,
+            on_tree: true,
+        };
+        match registered {
+            Ok(()) => self.run_dial(purpose, dialling, None),
+            Err(error) => self.end_dial(purpose, Err(error)),
+        }
+    }
+
+    /// Returns whether there is such a dial.
+    pub(super) fn advance_dial(&mut self, purpose: Purpose, event: Option<&Event>) -> bool {
+        self.dials.take(purpose).map(|dialling| self.run_dial(purpose, dialling, event)).is_some()
+    }
+
+    pub(super) fn advance_due_dials(&mut self) {
+        let due = self.dials.timers.iter().take_while(|timer| timer.0 <= self.now);
+        for purpose in due.map(|timer| timer.1).collect::<Vec<_>>() {
+            self.advance_dial(purpose, None);
+        }
+    }
+
+    /// A wait may be about to end, and should end with the latest diagnosis.
+    pub(super) fn refresh_diagnoses(&mut self) {
+        for purpose in
+            self.dials.select(|dialling| dialling.trouble.is_some() || dialling.peer.is_none())
+        {
+            if let Some(mut dialling) = self.dials.take(purpose) {
+                self.diagnose(purpose, &mut dialling);
+                self.dials.put(purpose, dialling);
+            }
+        }
+    }
+
+    /// Ends a dial with its diagnosis.
+    pub(super) fn give_up_dial(&mut self, purpose: Purpose) {
+        if let Some(dialling) = self.dials.take(purpose) {
+            self.end_dial(purpose, Err(self.judge(&dialling)));
+        }
+    }
+
+    /// Drops a link's dial. If it was in trouble, the group has found another way.
+    pub(super) fn cancel_dial(&mut self, link: LinkId) {
+        let dialling =
+            self.dials.take(Purpose::Link(link)).filter(|dialling| dialling.peer.is_some());
+        let trouble =
+            dialling.filter(|d| self.now - d.started >= CHECK_EVERY).and_then(|d| d.trouble);
+        trouble.into_iter().for_each(|trouble| self.journal.finding(trouble));
+    }
+
+    pub(super) fn handle_answer(&mut self, rank: u32, answer: &Answer) {
+        for purpose in
+            self.dials.select(|d| d.peer.as_ref().is_some_and(|peer| peer.id.rank == rank))
+        {
+            let Some(mut dialling) = self.dials.take(purpose) else { continue };
+            let refused = dialling.dial.cause(self.now) == Some(Cause::Refused);
+            match *answer {
+                Answer::Listening { report, moved_to } => {
+                    dialling.report = Some(report);
+                    let moved = dialling
+                        .peer
+                        .clone()
+                        .zip(moved_to)
+                        .map(|(peer, port)| Contact { port, ..peer });
+                    let targets = moved.iter().flat_map(|moved| self.venue.remote_targets(moved));
+                    targets.for_each(|target| dialling.dial.add_target(target));
+                }
+                Answer::Unknown if !refused => dialling.on_tree = false,
+                Answer::Left | Answer::Unknown => {
+                    self.end_dial(purpose, Err(self.gone(&dialling, answer)));
+                    continue;
+                }
+            }
+            self.diagnose(purpose, &mut dialling);
+            self.run_dial(purpose, dialling, None);
+        }
+    }
+
+    fn run_dial(&mut self, purpose: Purpose, mut dialling: Dialling, event: Option<&Event>) {
+        match dialling.dial.advance(event, self.now) {
+            Ok(None) => {
+                // A rank that has left should fail its callers at once.
+                let is_news = dialling.trouble.is_none() && dialling.peer.is_some();
+                let refused = is_news && dialling.dial.cause(self.now) == Some(Cause::Refused);
+                if refused || dialling.next_check <= self.now {
+                    dialling.next_check = self.now + CHECK_EVERY;
+                    self.check_dial(purpose, &mut dialling);
+                }
+                self.dials.put(purpose, dialling);
+            }
+            Ok(Some(connection)) => {
+                self.note_detour(&mut dialling, &connection);
+                if let (Purpose::Link(_), None) = (purpose, &dialling.peer) {
+                    match self.venue.leader_addresses(&connection) {
+                        Ok(addresses) => self.node.set_addresses(addresses),
+                        Err(error) => self.fail_join(error),
+                    }
+                }
+                self.end_dial(purpose, Ok(connection));
+            }
+            Err(_) => self.end_dial(purpose, Err(self.judge(&dialling))),
+        }
+    }
+
+    fn end_dial(&mut self, purpose: Purpose, result: Result<Connection>) {
+        match (purpose, result) {
+            (Purpose::Link(link), Ok(connection)) => {
+                self.node.handle_connect(link, connection.peer_id().into());
+                self.add_wire(link, connection);
+            }
+            (Purpose::Link(link), Err(error)) => self.node.handle_end(link, Some(error)),
+            (Purpose::Service(ticket), result) => self.services.connected(ticket, result),
+        }
+    }
+
+    fn check_dial(&mut self, purpose: Purpose, dialling: &mut Dialling) {
+        let Some(rank) = dialling.peer.as_ref().map(|peer| peer.id.rank) else {
+            return self.diagnose(purpose, dialling);
+        };
+        if dialling.dial.awaits_reply() && self.now - dialling.started < SLOW_PEER {
+            return;
+        }
+        self.diagnose(purpose, dialling);
+        if dialling.on_tree || dialling.dial.cause(self.now) == Some(Cause::Refused) {
+            self.node.ask(rank);
+        }
+    }
+
+    fn diagnose(&mut self, purpose: Purpose, dialling: &mut Dialling) {
+        let trouble = self.judge(dialling);
+        if let Purpose::Link(link) = purpose {
+            self.node.handle_trouble(link, Some(trouble.clone()));
+        }
+        dialling.trouble = Some(trouble);
+    }
+
+    fn judge(&self, dialling: &Dialling) -> Error {
+        let mut evidence = dialling.dial.evidence(self.now);
+        evidence.local = self.node.contact().party();
+        evidence.local.address = None;
+        evidence.peer = dialling.peer.as_ref().map(Contact::party).unwrap_or_default();
+        evidence.listener = dialling.report;
+        let mut error = evidence.judge();
+        match (&dialling.peer, &self.venue.root) {
+            (None, RootPlace::Fixed(root)) => {
+                error = error.with_note(format!("that is the root, from {}", root.given))
+            }
+            (None, _) => {
+                error = error
+                    .with_note("that is the root, from the unique id, which is good for one join")
+            }
+            // The table says that a rank listens there, and it does not answer over the tree either.
+            (Some(_), _) if error.cause == Cause::NotAPeer && dialling.dial.awaits_reply() => {
+                error.cause = Cause::PeerStalled;
+                error = error
+                    .with_likely("that process is stopped, or a NAT rule gives its port to a program that says nothing")
+                    .with_advice("look at the state of that process");
+            }
+            _ => {}
+        }
+        error
+    }
+
+    fn gone(&self, dialling: &Dialling, answer: &Answer) -> Error {
+        let mut error = self.judge(dialling);
+        error.cause = Cause::PeerExited;
+        error.summary = format!("{} has closed its groups or exited", error.peer);
+        (error.likely, error.advice) = (None, None);
+        error.with_phase(Phase::Dial).with_note(match answer {
+            Answer::Left => "its neighbour in the tree saw it go",
+            _ => "nothing listens on its port, and the tree no longer reaches it",
+        })
+    }
+
+    /// Reports what a dial had to work around.
+    fn note_detour(&mut self, dialling: &mut Dialling, connection: &Connection) {
+        dialling.dial.take_finding().into_iter().for_each(|finding| self.journal.finding(finding));
+        let (Some(peer), Some(address), Some(_)) =
+            (&dialling.peer, connection.peer_addr(), dialling.report)
+        else {
+            return;
+        };
+        let port = address.port();
+        let Some(mut finding) =
+            dialling.trouble.take().filter(|_| ![peer.port, peer.device_port].contains(&port))
+        else {
+            return;
+        };
+        self.dials.moved.push((peer.id.rank, port));
+        finding.cause = Cause::PortHijacked;
+        finding.summary = format!(
+            "{} cannot be reached at that port, and has moved to port {port}",
+            peer.party()
+        );
+        self.journal.finding(
+            finding.with_likely(format!("a firewall or NAT rule takes port {}", peer.port)),
+        );
+    }
+}

@@ -1,0 +1,99 @@
+//! Finds out who leads this host: the first rank to bind its Unix name.
+
+use std::time::{Duration, Instant};
+
+use rankwire_proto::group::{Machine, PeerId};
+use rankwire_proto::{Cause, Result, SocketType};
+use rankwire_socket::{Dial, DialOptions, Event, Listener, Retry, Target};
+
+use super::core::{Core, Key};
+use super::venue::RootPlace;
+
+const RETRY: Duration = Duration::from_millis(2);
+/// A leader refuses dials between its bind and its listen, and drops them as it closes the name. A
+/// holder that does so for this long is no rank. Giving up too soon would count one host as two.
+const REFUSING_HOLDER: Duration = Duration::from_secs(2);
+/// The same for a holder that says nothing, which may be a rank that is stopped for a while.
+const SILENT_HOLDER: Duration = Duration::from_secs(30);
+
+pub(super) struct Election {
+    /// Counts the names that strangers hold.
+    counter: u32,
+    dial: Option<Dial>,
+    /// When to try the name again or, during a dial, to give it up.
+    due: Instant,
+    refused_since: Option<Instant>,
+}
+
+impl Election {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { counter: 0, dial: None, due: now, refused_since: None }
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        self.dial.as_ref().and_then(Dial::deadline).map_or(self.due, |dial| dial.min(self.due))
+    }
+
+    fn next_name(&mut self, now: Instant) {
+        *self = Self { counter: self.counter + 1, ..Self::new(now + RETRY) };
+    }
+}
+
+impl Core {
+    pub(super) fn advance_election(&mut self, event: Option<&Event>) {
+        if let Err(error) = self.try_election(event) {
+            self.election = None;
+            self.fail_join(error);
+        }
+    }
+
+    fn try_election(&mut self, event: Option<&Event>) -> Result<()> {
+        let (now, me) = (self.now, self.node.contact().id);
+        let Some(election) = &mut self.election else { return Ok(()) };
+        if election.dial.is_none() && election.due <= now {
+            let name = self.venue.host_name(election.counter);
+            if let Some(listener) = Listener::try_bind_unix(&name, &self.venue.listen_options(me))?
+            {
+                self.election = None;
+                self.listeners.add_host_name(listener, &self.poller)?;
+                match self.venue.root {
+                    RootPlace::Nowhere => self.node.lead_alone(),
+                    _ => self.node.lead(),
+                }
+                return Ok(());
+            }
+            let options = self.venue.dial_options(SocketType::BOOTSTRAP, me, None);
+            let dial =
+                Dial::new([Target::unix(&name)], &DialOptions { retry: Retry::Never, ..options });
+            election.dial.insert(dial).register(&self.poller, Key::Election.into())?;
+            election.due = now + SILENT_HOLDER;
+        }
+        let Some(dial) = &mut election.dial else { return Ok(()) };
+        match dial.advance(event, now) {
+            Ok(None) if election.due <= now => election.next_name(now),
+            Ok(None) => {}
+            Ok(Some(mut connection)) => {
+                self.election = None;
+                let pid = connection.peer_process().map_or(0, |process| process.pid);
+                let link = self.node.follow(PeerId::from(connection.peer_id()), pid);
+                match connection.register(&self.poller, Key::Link(link).into()) {
+                    Ok(()) => self.add_wire(link, connection),
+                    Err(error) => self.node.handle_end(link, Some(error)),
+                }
+            }
+            Err(error) => match error.cause {
+                Cause::WrongJob => election.next_name(now),
+                Cause::FdsExhausted | Cause::WrongVersion | Cause::System => return Err(error),
+                cause => {
+                    let refused = matches!(cause, Cause::Refused | Cause::NotAPeer);
+                    election.refused_since = refused.then(|| election.refused_since.unwrap_or(now));
+                    (election.dial, election.due) = (None, now + RETRY);
+                    if election.refused_since.is_some_and(|since| now - since >= REFUSING_HOLDER) {
+                        election.next_name(now);
+                    }
+                }
+            },
+        }
+        Ok(())
+    }
+}

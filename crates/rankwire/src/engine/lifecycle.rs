@@ -1,0 +1,184 @@
+//! How an engine starts, and how it ends: by a join that fails, or by its last group closing.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use rankwire_proto::group::{GroupId, RequestId};
+use rankwire_proto::{Cause, Error, Result};
+use rankwire_socket::{Events, Generation, Poller, Waker};
+
+use super::core::{Core, Key};
+use super::venue::{RootPlace, Venue};
+use super::{EVENTS_PER_WAIT, Engine, Locked, Patience, Standby, State};
+use crate::root::Root;
+use crate::{Settings, UniqueId, thread};
+
+/// How long a rank that is going waits for callers that are mid-handshake, to tell them why.
+const PENDING_CALLERS: Duration = Duration::from_millis(50);
+/// How long rank 0 keeps its root after an early verdict, for ranks that start a little later.
+const LATECOMERS: Duration = Duration::from_millis(500);
+const UNSENT_POLL: Duration = Duration::from_millis(20);
+
+impl Engine {
+    /// Starts a join, and returns its request. It must end in `joined` or `join_failed`.
+    pub(crate) fn start(
+        settings: Settings,
+        id: Option<&UniqueId>,
+        rank: u32,
+        nranks: u32,
+    ) -> Result<(Arc<Self>, RequestId)> {
+        let (core, join) = Core::new(Venue::new(settings.clone(), id, nranks)?, rank, nranks)?;
+        let (poller, waker) = (core.poller.clone(), Waker::new(&core.poller, Key::Waker.into())?);
+        settings.cancel().into_iter().for_each(|cancel| cancel.subscribe(&waker));
+        let state = Mutex::new(State {
+            core,
+            events: Some(Events::with_capacity(EVENTS_PER_WAIT)),
+            driver_wakes: None,
+            parked: 0,
+            standby: None,
+            root: None,
+            handles: 0,
+            closed: false,
+        });
+        let generation = Generation::current();
+        let engine =
+            Arc::new(Self { state, changed: Condvar::new(), poller, waker, settings, generation });
+
+        let mut locked = engine.lock()?;
+        if let (RootPlace::Fixed(address), 0) = (&locked.venue.root, rank) {
+            let weak = Arc::downgrade(&engine);
+            let root =
+                Root::start(&engine.settings, address, &locked.venue.credentials, move |error| {
+                    fail_join(&weak, error)
+                });
+            locked.state.root = root?;
+        }
+        locked.advance_election(None);
+        drop(locked);
+        Ok((engine, join))
+    }
+
+    /// Has a thread drive the sockets between calls, from now on.
+    pub(crate) fn start_standby(self: &Arc<Self>) -> Result<()> {
+        let mut locked = self.lock()?;
+        if locked.state.standby.is_none() {
+            let poller = Poller::new()?;
+            poller.watch(self.poller.as_fd(), 0)?;
+            let (engine, outer) = (self.clone(), poller.clone());
+            let thread = thread::spawn("rankwire", move || engine.run_standby(&outer))?;
+            locked.state.standby = Some(Standby { poller, thread, wakes: None });
+            let is_free = locked.state.events.is_some();
+            locked.set_standby(is_free)?;
+        }
+        Ok(())
+    }
+
+    /// Counts a new `Group`.
+    pub(crate) fn add_handle(&self) -> Result<()> {
+        let mut locked = self.lock()?;
+        if locked.state.closed {
+            return Err(Error::invalid("the group is closed"));
+        }
+        locked.state.handles += 1;
+        Ok(())
+    }
+
+    /// Tells whoever can be told of `error`, closes everything, and returns it with our advice.
+    pub(crate) fn join_failed(&self, error: Error) -> Error {
+        let Ok(mut locked) = self.lock() else { return error };
+        locked.election = None;
+        match error.cause {
+            Cause::Cancelled => locked.node.abort(GroupId::WORLD, "it cancelled the join"),
+            _ => locked.fail_join(error.clone()),
+        }
+        if let Some(root) = &locked.state.root {
+            let early = matches!(
+                error.cause,
+                Cause::DuplicateRank | Cause::SizeMismatch | Cause::PeerExited
+            );
+            let verdict = locked.node.failure(GroupId::WORLD).unwrap_or(&error);
+            root.fail(verdict.clone(), if early { LATECOMERS } else { Duration::ZERO });
+        }
+        let _ = locked.poll_once();
+        let advice = match error.cause {
+            Cause::MissingRanks => locked.venue.advice.clone(),
+            Cause::SettingsMismatch if !error.ranks.is_empty() => {
+                self.settings.launcher().ok().flatten().map(|launch| {
+                    format!(
+                        "set it for every rank: {}",
+                        launch.launcher.how_to_pass("NAME", "VALUE")
+                    )
+                })
+            }
+            _ => None,
+        };
+        locked.shut_down();
+        advice.into_iter().fold(error, Error::with_advice)
+    }
+
+    /// Closes one `Group`. The last one leaves the job.
+    pub(crate) fn close(&self, group: GroupId) -> Result<()> {
+        let mut locked = self.lock()?;
+        let is_healthy = locked.node.failure(group).is_none();
+        locked.node.release(group);
+        locked.wake_all();
+        locked.state.handles -= 1;
+        if locked.state.handles > 0 {
+            return Ok(());
+        }
+        let deadline = self.settings.timeout().and_then(|timeout| locked.now.checked_add(timeout));
+        let leave = locked.node.leave();
+        let result = locked.wait_for(leave, Patience::Full).and_then(Option::transpose).map(drop);
+        if result.is_ok() && is_healthy {
+            locked.wait_for_acknowledgements(deadline);
+        }
+        locked.shut_down();
+        result
+    }
+}
+
+impl Locked<'_> {
+    /// A socket that is closed resets at the next byte from its peer, and drops what it still holds.
+    fn wait_for_acknowledgements(&mut self, deadline: Option<Instant>) {
+        while self
+            .wires
+            .connections()
+            .any(|connection| !connection.is_unix() && connection.unsent() > 0)
+            && deadline.is_none_or(|deadline| self.now < deadline)
+            && self.wait(Patience::Until(self.now + UNSENT_POLL), |_| None::<()>).is_ok()
+        {}
+    }
+
+    fn shut_down(mut self) {
+        let until = self.now + PENDING_CALLERS;
+        let _ = self
+            .wait_until(Some(until), None, |core| (!core.listeners.has_pending()).then_some(()));
+        self.pump();
+        self.state.closed = true;
+        self.close();
+        self.wake_all();
+        let (standby, root) = (self.state.standby.take(), self.state.root.take());
+        let engine = self.engine;
+        drop(self);
+        drop(root);
+        if let Some(Standby { poller, thread, .. }) = standby {
+            // A waker of its own, as another thread may take an event from the engine's poller.
+            if let Ok(waker) = Waker::new(&poller, 1) {
+                waker.wake();
+                if thread.thread().id() != std::thread::current().id() {
+                    let _ = thread.join();
+                }
+            } else {
+                engine.waker.wake();
+            }
+        }
+    }
+}
+
+fn fail_join(engine: &Weak<Engine>, error: Error) {
+    if let Some(Ok(mut locked)) = engine.upgrade().as_deref().map(Engine::lock) {
+        locked.fail_join(error);
+    }
+}

@@ -1,0 +1,165 @@
+//! A rank's listeners, and what it tells a rank that cannot reach them.
+
+use std::time::{Duration, Instant};
+
+use rankwire_proto::group::{Answer, Machine, PeerId, Target};
+use rankwire_proto::{Result, SocketType};
+use rankwire_socket::{Connection, Event, Listener, Poller};
+use slab::Slab;
+
+use super::core::{Core, Key};
+use super::venue::Venue;
+use crate::config::Setting;
+
+/// How many more ports a rank opens for callers that cannot reach its first.
+const MAX_MOVES: usize = 3;
+/// How long callers get to try one such port before there is another.
+const MOVE_EVERY: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub(super) struct Listeners {
+    open: Slab<Listener>,
+    /// The name that this host's ranks meet at, while we lead a join.
+    host_name: Option<usize>,
+    tcp: Option<usize>,
+    device: Option<usize>,
+    /// The ports opened since, each with when.
+    moves: Vec<(u16, Instant)>,
+    /// Who waits for the probe to end.
+    askers: Vec<Option<u32>>,
+}
+
+impl Listeners {
+    pub(super) fn open(venue: &Venue, me: PeerId, poller: &Poller) -> Result<Self> {
+        let options = venue.listen_options(me);
+        let mut listeners = Self::default();
+        listeners.add(Listener::bind_unix(&venue.rank_name(me), &options)?, poller)?;
+        if let Some(bind) = venue.bind() {
+            listeners.tcp = Some(listeners.add(Listener::bind(&bind, &options)?, poller)?);
+        }
+        // Callers fall back on the plain listener, so this one may be missing.
+        if let Some(Ok(listener)) = venue.device_bind().map(|bind| Listener::bind(&bind, &options))
+        {
+            listeners.device = Some(listeners.add(listener, poller)?);
+        }
+        Ok(listeners)
+    }
+
+    /// The plain listener's port and the device-bound one's, or 0 for one that is missing.
+    pub(super) fn ports(&self) -> (u16, u16) {
+        let port = |index: Option<usize>| index.map_or(0, |index| self.open[index].port());
+        (port(self.tcp), port(self.device))
+    }
+
+    pub(super) fn add_host_name(&mut self, listener: Listener, poller: &Poller) -> Result<()> {
+        self.host_name = Some(self.add(listener, poller)?);
+        Ok(())
+    }
+
+    pub(super) fn close_host_name(&mut self) {
+        self.host_name.take().map(|index| self.open.remove(index));
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.open.iter().filter_map(|(_, listener)| listener.deadline()).min()
+    }
+
+    pub(super) fn has_pending(&self) -> bool {
+        self.open.iter().any(|(_, listener)| listener.has_pending())
+    }
+
+    fn add(&mut self, mut listener: Listener, poller: &Poller) -> Result<usize> {
+        listener.register(poller, Key::Listener(self.open.vacant_key()).into())?;
+        Ok(self.open.insert(listener))
+    }
+}
+
+impl Core {
+    pub(super) fn advance_due_listeners(&mut self) {
+        let due = self
+            .listeners
+            .open
+            .iter()
+            .filter(|(_, l)| l.deadline().is_some_and(|due| due <= self.now));
+        for index in due.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.advance_listener(index, None);
+        }
+    }
+
+    pub(super) fn advance_listener(&mut self, index: usize, event: Option<&Event>) {
+        let Some(listener) = self.listeners.open.get_mut(index) else { return };
+        listener.advance(event, self.now);
+        while let Some(connection) = self.listeners.open[index].take_connection() {
+            self.accept(connection);
+        }
+        while let Some(finding) = self.listeners.open[index].take_finding() {
+            self.journal.finding(finding);
+        }
+        self.answer_askers();
+    }
+
+    fn accept(&mut self, mut connection: Connection) {
+        if connection.socket_type() != SocketType::BOOTSTRAP {
+            return self.services.accept(connection);
+        }
+        let link = self.node.handle_accept(connection.peer_id().into());
+        match connection.register(&self.poller, Key::Link(link).into()) {
+            Ok(()) => self.add_wire(link, connection),
+            Err(error) => self.node.handle_end(link, Some(error)),
+        }
+    }
+
+    /// A rank cannot dial us. Before answering, see whether this host itself can.
+    pub(super) fn handle_asked(&mut self, asker: Option<u32>) {
+        let me = self.node.contact();
+        let in_table = match self.node.target(me.id.rank) {
+            Some(Target::Local(contact)) => contact.addresses.first().copied(),
+            _ => None,
+        };
+        let is_translated = self.venue.settings.given(Setting::Advertise).is_some();
+        let ip = me.addresses.first().copied().or(in_table).filter(|_| !is_translated);
+        let Some(index) = self.listeners.tcp else { return };
+        let listener = &mut self.listeners.open[index];
+        if let Some(ip) =
+            ip.filter(|_| !listener.is_probing() && listener.report().reaches_itself.is_none())
+        {
+            // The report then lacks only the probe's result.
+            let _ = listener.probe(ip, self.now);
+        }
+        if !self.listeners.askers.contains(&asker) {
+            self.listeners.askers.push(asker);
+        }
+        self.advance_listener(index, None);
+    }
+
+    fn answer_askers(&mut self) {
+        let Some(index) = self.listeners.tcp.filter(|_| !self.listeners.askers.is_empty()) else {
+            return;
+        };
+        if self.listeners.open[index].is_probing() {
+            return;
+        }
+        let report = self.listeners.open[index].report();
+        // A full queue explains itself. Otherwise something may capture the port.
+        let moved_to = if report.queued == 0 { self.move_port() } else { None };
+        for asker in std::mem::take(&mut self.listeners.askers) {
+            self.node.answer(asker, Answer::Listening { report, moved_to });
+        }
+    }
+
+    fn move_port(&mut self) -> Option<u16> {
+        let moves = &self.listeners.moves;
+        if moves.len() < MAX_MOVES
+            && moves.last().is_none_or(|last| self.now - last.1 >= MOVE_EVERY)
+        {
+            let options = self.venue.listen_options(self.node.contact().id);
+            let opened = Listener::bind(&self.venue.bind()?, &options);
+            if let Ok(index) =
+                opened.and_then(|listener| self.listeners.add(listener, &self.poller))
+            {
+                self.listeners.moves.push((self.listeners.open[index].port(), self.now));
+            }
+        }
+        self.listeners.moves.last().map(|last| last.0)
+    }
+}

@@ -1,0 +1,134 @@
+//! Connections between ranks that are not the group's own, such as those to a proxy.
+
+use std::time::Instant;
+
+use rankwire_proto::group::PeerId;
+use rankwire_proto::{Error, Result, SocketType};
+use rankwire_socket::Connection;
+use slab::Slab;
+
+use super::core::Core;
+use super::dials::Purpose;
+
+/// How many connections may wait for a service that has not started. More are closed.
+const MAX_UNCLAIMED: usize = 4096;
+
+/// Takes each accepted connection of one type, with the caller's world rank.
+pub(crate) type Sink = Box<dyn FnMut(Connection, u32) + Send>;
+
+#[derive(Default)]
+pub(super) struct Services {
+    sinks: Vec<(SocketType, Sink)>,
+    unclaimed: Vec<Connection>,
+    tickets: Slab<Ticket>,
+    /// Whether a dial has ended since this was last taken.
+    pub any_ended: bool,
+}
+
+enum Ticket {
+    Dialling { deadline: Option<Instant> },
+    Ended(Box<Result<Connection>>),
+}
+
+impl Services {
+    pub(super) fn accept(&mut self, mut connection: Connection) {
+        if connection.deregister().is_err() {
+            return;
+        }
+        let rank = PeerId::from(connection.peer_id()).rank;
+        match self.sinks.iter_mut().find(|(kind, _)| *kind == connection.socket_type()) {
+            Some((_, sink)) => sink(connection, rank),
+            None if self.unclaimed.len() < MAX_UNCLAIMED => self.unclaimed.push(connection),
+            None => {}
+        }
+    }
+
+    pub(super) fn connected(&mut self, ticket: usize, result: Result<Connection>) {
+        let result = result.and_then(|mut connection| {
+            connection.flush()?;
+            connection.deregister()?;
+            Ok(connection)
+        });
+        self.tickets[ticket] = Ticket::Ended(Box::new(result));
+        self.any_ended = true;
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.dialling().filter_map(|(_, deadline)| deadline).min()
+    }
+
+    fn dialling(&self) -> impl Iterator<Item = (usize, Option<Instant>)> {
+        self.tickets.iter().filter_map(|(id, ticket)| match ticket {
+            Ticket::Dialling { deadline } => Some((id, *deadline)),
+            Ticket::Ended(_) => None,
+        })
+    }
+}
+
+impl Core {
+    /// Sets where connections of one type go, or with `None` has them wait.
+    pub(crate) fn set_sink(&mut self, kind: SocketType, sink: Option<Sink>) -> Result<()> {
+        check_type(kind)?;
+        let services = &mut self.services;
+        let Some(sink) = sink else {
+            services.sinks.retain(|(taken, _)| *taken != kind);
+            return Ok(());
+        };
+        if services.sinks.iter().any(|(taken, _)| *taken == kind) {
+            return Err(Error::invalid(format!("this rank already takes {kind} connections")));
+        }
+        services.sinks.push((kind, sink));
+        std::mem::take(&mut services.unclaimed)
+            .into_iter()
+            .for_each(|early| services.accept(early));
+        Ok(())
+    }
+
+    /// Starts to dial a world rank, and returns the ticket for the connection.
+    pub(crate) fn connect(&mut self, rank: u32, kind: SocketType) -> Result<usize> {
+        check_type(kind)?;
+        let target = self
+            .node
+            .target(rank)
+            .ok_or_else(|| Error::invalid(format!("there is no rank {rank}")))?;
+        let deadline =
+            self.venue.settings.timeout().and_then(|timeout| self.now.checked_add(timeout));
+        let ticket = self.services.tickets.insert(Ticket::Dialling { deadline });
+        self.start_dial(Purpose::Service(ticket), target, kind);
+        Ok(ticket)
+    }
+
+    /// The connection, once its dial has ended. That spends the ticket.
+    pub(crate) fn take_connection(&mut self, ticket: usize) -> Option<Result<Connection>> {
+        let Ticket::Ended(_) = self.services.tickets.get(ticket)? else { return None };
+        let Ticket::Ended(result) = self.services.tickets.remove(ticket) else { return None };
+        Some(*result)
+    }
+
+    pub(crate) fn drop_ticket(&mut self, ticket: usize) {
+        self.dials.remove(Purpose::Service(ticket));
+        self.services.tickets.try_remove(ticket);
+    }
+
+    pub(super) fn expire_tickets(&mut self) {
+        let due = self
+            .services
+            .dialling()
+            .filter(|(_, deadline)| deadline.is_some_and(|due| due <= self.now));
+        for ticket in due.map(|(ticket, _)| ticket).collect::<Vec<_>>() {
+            self.give_up_dial(Purpose::Service(ticket));
+        }
+    }
+
+    /// Drops the sinks and the connections that wait for one.
+    pub(super) fn close_services(&mut self) {
+        (self.services.sinks, self.services.unclaimed) = Default::default();
+    }
+}
+
+fn check_type(kind: SocketType) -> Result<()> {
+    match kind {
+        SocketType::BOOTSTRAP => Err(Error::invalid("bootstrap connections are the group's own")),
+        _ => Ok(()),
+    }
+}

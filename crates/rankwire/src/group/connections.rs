@@ -1,0 +1,117 @@
+//! The group's own links, and further connections between its ranks for the caller's use.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rankwire_proto::group::{Matchmaker, PeerId};
+use rankwire_proto::{Result, SocketType};
+use rankwire_socket::Connection;
+
+use super::Group;
+use crate::Request;
+use crate::engine::Engine;
+
+/// One of a rank's connections, as the kernel has it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Link {
+    /// The world rank at the other end, or `None` for a root that no rank started.
+    pub peer: Option<u32>,
+    /// Our address and the peer's, or `None` for a Unix socket.
+    pub addresses: Option<(SocketAddr, SocketAddr)>,
+    /// The interface that our packets leave by.
+    pub interface: Option<String>,
+    /// Whether it uses TLS.
+    pub encrypted: bool,
+}
+
+/// A dial in flight, which is dropped with this.
+struct Ticket {
+    engine: Arc<Engine>,
+    number: Option<usize>,
+}
+
+impl Group {
+    /// This rank's links, for all groups of its join.
+    pub fn links(&self) -> Vec<Link> {
+        self.engine.lock().map(|locked| locked.links()).unwrap_or_default()
+    }
+
+    /// Opens a new connection to `rank`, which takes it in [`accept_with`](Self::accept_with). On
+    /// one host it is a Unix socket. A dial that fails is diagnosed with that rank's help.
+    pub fn connect(&self, rank: u32, socket_type: SocketType) -> Result<Connection> {
+        self.iconnect(rank, socket_type)?.wait()
+    }
+
+    /// Starts [`connect`](Self::connect).
+    pub fn iconnect(&self, rank: u32, socket_type: SocketType) -> Result<Request<Connection>> {
+        self.check()?;
+        let number = self.engine.lock()?.connect(self.world_rank(rank)?, socket_type)?;
+        let (mut ticket, group) =
+            (Ticket { engine: self.engine.clone(), number: Some(number) }, self.id);
+        Ok(Request::new(move |patience| {
+            let ticket = &mut ticket;
+            let result = ticket.engine.lock()?.wait(patience, |core| {
+                match core.take_connection(number) {
+                    Some(result) => ticket.number.take().map(|_| result),
+                    None => core.node.failure(group).cloned().map(Err),
+                }
+            })?;
+            result.transpose()
+        }))
+    }
+
+    /// Gives `sink` every connection of `socket_type` that any rank of the join opens to this one,
+    /// with that rank's world rank, starting with those that have come already.
+    ///
+    /// `sink` runs while the group's sockets wait. It must return quickly, and call no group.
+    pub fn accept_with(
+        &self,
+        socket_type: SocketType,
+        sink: impl FnMut(Connection, u32) + Send + 'static,
+    ) -> Result<()> {
+        self.open()?.lock()?.set_sink(socket_type, Some(Box::new(sink)))
+    }
+
+    /// Drops the sink of `socket_type`. Later connections wait for the next one.
+    pub fn stop_accepting(&self, socket_type: SocketType) -> Result<()> {
+        self.engine.lock()?.set_sink(socket_type, None)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if let Some((number, Ok(mut locked))) =
+            self.number.map(|number| (number, self.engine.lock()))
+        {
+            locked.drop_ticket(number);
+        }
+    }
+}
+
+impl Link {
+    pub(crate) fn of(connection: &Connection) -> Self {
+        Self {
+            peer: Some(PeerId::from(connection.peer_id()).rank)
+                .filter(|&rank| rank != Matchmaker::NO_RANK),
+            addresses: connection.local_addr().zip(connection.peer_addr()),
+            interface: connection.peer_addr().and_then(|_| connection.interface()),
+            encrypted: connection.is_encrypted(),
+        }
+    }
+}
+
+impl fmt::Display for Link {
+    /// Reads like `rank 3 at 192.0.2.7:40001, from 192.0.2.2:51234 on eth0`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.peer {
+            Some(rank) => write!(f, "rank {rank}")?,
+            None => f.write_str("the root")?,
+        }
+        let Some((local, peer)) = self.addresses else { return f.write_str(" over a Unix socket") };
+        write!(f, " at {peer}, from {local}")?;
+        self.interface.iter().try_for_each(|name| write!(f, " on {}", crate::printable(name)))?;
+        f.write_str(if self.encrypted { ", encrypted" } else { "" })
+    }
+}

@@ -1,0 +1,257 @@
+//! The root: a thread that runs the matchmaker until the join has ended.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rankwire_proto::group::{Action, LinkId, Machine, Matchmaker, PeerId};
+use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType};
+use rankwire_socket::{
+    ANY_ID, Credentials, Deadline, Dial, DialOptions, Event, Events, ListenOptions, Listener,
+    Poller, Retry, Waker, random_bytes, random_key,
+};
+
+use crate::config::{RootAddress, Setting};
+use crate::wires::Wires;
+use crate::{Settings, thread};
+
+const LISTENER: u64 = 1 << 32;
+const WAKER: u64 = 2 << 32;
+/// An id may wait in a queue before anyone uses it.
+const UNUSED_LIFE: Duration = Duration::from_secs(3600);
+/// A join that takes this long makes a root at a fixed address check that its port is not captured.
+const PROBE_AFTER: Duration = Duration::from_millis(200);
+/// How many ports the root of a unique id tries, in search of one that is not captured.
+const PORT_DRAWS: usize = 4;
+/// How long whoever holds a fixed root's port gets to show that it is this job's root.
+const HOLDER_PATIENCE: Duration = Duration::from_millis(300);
+
+/// A root that rank 0's join has started. Dropping it stops the root.
+pub(crate) struct Root {
+    stop: Arc<Mutex<Option<Stop>>>,
+    waker: Waker,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Stop {
+    verdict: Option<Error>,
+    at: Instant,
+}
+
+struct Service {
+    matchmaker: Matchmaker,
+    poller: Poller,
+    listener: Option<Listener>,
+    wires: Wires,
+    stop: Arc<Mutex<Option<Stop>>>,
+    /// When to end, though the join has not.
+    ends: Option<Instant>,
+    /// How long the root of a unique id repeats its verdict.
+    linger: Option<Duration>,
+    probe: Option<(Instant, IpAddr)>,
+    /// Hears that the root's port is captured.
+    on_capture: Box<dyn Fn(Error) + Send>,
+}
+
+/// Starts the root of a unique id, on any port.
+pub(crate) fn start_anywhere(settings: &Settings) -> Result<Endpoint> {
+    let addresses = settings.addresses(&[])?;
+    let options =
+        listen_options(settings, settings.credentials(random_key())?, Matchmaker::NO_RANK);
+    let bind = addresses.bind(settings.port());
+    let mut listener = Listener::bind(&bind, &options)?;
+    // Nobody can be told of a new port once the id is out, so a captured one is left now.
+    let mut captured = Vec::new();
+    while captured.len() < PORT_DRAWS && settings.given(Setting::Advertise).is_none() {
+        let Some(finding) = find_capture(&mut listener, addresses.advertised[0]) else { break };
+        tracing::warn!("{finding}");
+        let Ok(next) = Listener::bind(&bind, &options) else { break };
+        captured.push(std::mem::replace(&mut listener, next));
+    }
+    let endpoint = listener.endpoint(addresses.advertised)?;
+    let mut service = Service::new(listener, false)?;
+    service.ends =
+        settings.timeout().and_then(|timeout| Instant::now().checked_add(timeout.max(UNUSED_LIFE)));
+    service.linger = Some(settings.timeout().unwrap_or(UNUSED_LIFE));
+    thread::spawn("rankwire-root", || service.run())?;
+    Ok(endpoint)
+}
+
+fn find_capture(listener: &mut Listener, ip: IpAddr) -> Option<Error> {
+    listener.probe(ip, Instant::now()).ok()?;
+    while let Some(due) = listener.deadline().filter(|_| listener.is_probing()) {
+        std::thread::sleep(
+            due.saturating_duration_since(Instant::now()).min(Duration::from_millis(2)),
+        );
+        listener.progress(&Deadline::now()).ok()?;
+    }
+    std::iter::from_fn(|| listener.take_finding())
+        .find(|finding| finding.cause == Cause::PortHijacked)
+}
+
+fn listen_options(settings: &Settings, credentials: Credentials, rank: u32) -> ListenOptions {
+    let id = PeerId { rank, nonce: u32::from_le_bytes(random_bytes()) }.into();
+    ListenOptions { id, ..settings.listen_options(credentials, SocketType::BOOTSTRAP) }
+}
+
+impl Root {
+    /// Starts the root at its address. Gives `None` if this job's root is there already: two
+    /// processes then claim rank 0, and the join will name both.
+    pub(crate) fn start(
+        settings: &Settings,
+        address: &RootAddress,
+        credentials: &Credentials,
+        on_capture: impl Fn(Error) + Send + 'static,
+    ) -> Result<Option<Self>> {
+        let bind = address.bind();
+        let listener =
+            match Listener::bind(&bind, &listen_options(settings, credentials.clone(), 0)) {
+                Err(error) if error.cause == Cause::PortInUse && is_ours(address, credentials) => {
+                    return Ok(None);
+                }
+                listener => listener
+                    .map_err(|error| error.with_note(format!("the root is {}", address.given)))?,
+            };
+        let mut service = Service::new(listener, true)?;
+        service.probe = bind.ip.map(|ip| (Instant::now() + PROBE_AFTER, ip));
+        service.on_capture = Box::new(on_capture);
+        let (stop, waker) = (service.stop.clone(), Waker::new(&service.poller, WAKER)?);
+        Ok(Some(Self {
+            stop,
+            waker,
+            thread: Some(thread::spawn("rankwire-root", || service.run())?),
+        }))
+    }
+
+    /// Has the root repeat `verdict`, unless it has its own, for `linger` more. Dropping it then
+    /// waits that long.
+    pub(crate) fn fail(&self, verdict: Error, linger: Duration) {
+        *self.stop.lock() = Some(Stop { verdict: Some(verdict), at: Instant::now() + linger });
+        self.waker.wake();
+    }
+}
+
+impl Drop for Root {
+    fn drop(&mut self) {
+        self.stop.lock().get_or_insert(Stop { verdict: None, at: Instant::now() });
+        self.waker.wake();
+        // The root's own thread may hold the last reference to the rank that it reports to.
+        let thread =
+            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id());
+        thread.map(JoinHandle::join);
+    }
+}
+
+/// Only a holder of the key can refuse us for our type, and a refused caller disturbs no join.
+fn is_ours(address: &RootAddress, credentials: &Credentials) -> bool {
+    let options = DialOptions::new(credentials.clone(), SocketType::UNKNOWN);
+    let options = DialOptions { wanted: ANY_ID, retry: Retry::Never, ..options };
+    let refusal = Dial::new(address.targets(), &options).connect(&Deadline::after(HOLDER_PATIENCE));
+    refusal.is_err_and(|error| error.cause == Cause::WrongType)
+}
+
+impl Service {
+    fn new(mut listener: Listener, reuses_address: bool) -> Result<Self> {
+        let poller = Poller::new()?;
+        listener.register(&poller, LISTENER)?;
+        Ok(Self {
+            matchmaker: Matchmaker::new(reuses_address),
+            poller,
+            listener: Some(listener),
+            wires: Wires::default(),
+            stop: Arc::default(),
+            ends: None,
+            linger: None,
+            probe: None,
+            on_capture: Box::new(drop),
+        })
+    }
+
+    fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        loop {
+            let now = Instant::now();
+            events.iter().for_each(|event| self.handle_event(&event, now));
+            self.handle_time(now);
+            self.pump();
+            if self.matchmaker.is_done() || self.ends.is_some_and(|ends| ends <= now) {
+                return;
+            }
+            let listener = self.listener.as_ref().and_then(Listener::deadline);
+            let unfinished = self.wires.has_unfinished().then_some(now);
+            let next = [listener, unfinished, self.ends, self.probe.map(|probe| probe.0)];
+            let timeout =
+                next.into_iter().flatten().min().map(|next| next.saturating_duration_since(now));
+            if let Err(error) = self.poller.wait(&mut events, timeout) {
+                return tracing::error!("the root has stopped: {error}");
+            }
+        }
+    }
+
+    fn handle_event(&mut self, event: &Event, now: Instant) {
+        match event.key() {
+            LISTENER => self.advance_listener(Some(event), now),
+            WAKER => {}
+            link => self.wires.handle_event(LinkId(link as usize), event, &mut self.matchmaker),
+        }
+    }
+
+    fn handle_time(&mut self, now: Instant) {
+        if let Some(((_, ip), listener)) =
+            self.probe.take_if(|probe| probe.0 <= now).zip(self.listener.as_mut())
+        {
+            // With no probe there is no finding, which is all that its failure costs.
+            let _ = listener.probe(ip, now);
+        }
+        self.advance_listener(None, now);
+        if let Some(stop) = &mut *self.stop.lock() {
+            stop.verdict.take().into_iter().for_each(|verdict| self.matchmaker.fail(verdict));
+            self.ends = Some(stop.at);
+        }
+        // A join that has begun ends by its ranks' own deadlines.
+        if self.matchmaker.verdict().is_some() {
+            if let Some(linger) = self.linger.take() {
+                self.ends = now.checked_add(linger);
+            }
+        } else if self.linger.is_some() && self.matchmaker.has_begun() {
+            self.ends = None;
+        }
+    }
+
+    fn advance_listener(&mut self, event: Option<&Event>, now: Instant) {
+        let Some(listener) = &mut self.listener else { return };
+        listener.advance(event, now);
+        while let Some(mut connection) = listener.take_connection() {
+            let link = self.matchmaker.handle_accept(connection.peer_id().into());
+            match connection.register(&self.poller, link.0 as u64) {
+                Ok(()) => self.wires.insert(link, connection, &mut self.matchmaker),
+                Err(error) => self.matchmaker.handle_end(link, Some(error)),
+            }
+        }
+        while let Some(finding) = listener.take_finding() {
+            if finding.cause == Cause::PortHijacked {
+                self.matchmaker.fail(finding.clone());
+                (self.on_capture)(finding);
+            } else {
+                tracing::warn!("{finding}");
+            }
+        }
+    }
+
+    fn pump(&mut self) {
+        self.wires.resume(&mut self.matchmaker);
+        loop {
+            while let Some(action) = self.matchmaker.poll_action() {
+                match action {
+                    Action::Close(link) => self.wires.remove(link),
+                    Action::StopListening => self.listener = None,
+                    _ => {}
+                }
+            }
+            let Some(link) = self.matchmaker.poll_writable() else { return };
+            self.wires.write(link, &mut self.matchmaker);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+use std::sync::Barrier;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rankwire::{Cancel, Cause, Group, UniqueId};
+
+use crate::{config, each_rank, job, job_with, pattern};
+
+const MOMENT: Duration = Duration::from_millis(50);
+
+#[test]
+fn an_abort_reaches_every_rank_and_later_calls() {
+    job(4, |group| {
+        if group.rank() == 2 {
+            sleep(MOMENT);
+            group.abort("bad\nnews");
+        }
+        for error in [group.barrier().unwrap_err(), group.check().unwrap_err()] {
+            assert_eq!((error.cause, error.ranks.to_string()), (Cause::Aborted, "2".into()));
+            assert!(error.to_string().contains(r"bad\nnews"));
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_closes_early_still_delivers() {
+    job(3, |group| match group.rank() {
+        0 => (1..3).for_each(|peer| group.send(peer, 0, &pattern(peer, 3_000_000)).unwrap()),
+        me => {
+            sleep(MOMENT);
+            assert!(group.recv_vec(0, 0).unwrap().1 == pattern(me, 3_000_000));
+            let error = group.recv_vec(0, 0).unwrap_err();
+            assert_eq!((error.cause, error.peer.rank), (Cause::PeerExited, Some(0)));
+        }
+    });
+}
+
+#[test]
+fn a_stall_names_the_rank_that_never_called() {
+    let over = Barrier::new(4);
+    job_with(&config().timeout(Some(Duration::from_secs(1))), 4, |group| {
+        let result = match group.rank() {
+            3 => None,
+            2 => Some(group.recv(3, 0, &mut []).map(drop)),
+            _ => Some(group.barrier()),
+        };
+        over.wait();
+        for error in result.into_iter().map(Result::unwrap_err) {
+            assert_eq!((error.cause, error.ranks.to_string()), (Cause::PeerStalled, "3".into()));
+        }
+    });
+}
+
+#[test]
+fn a_cancelled_call_is_made_again() {
+    let (id, step) = (UniqueId::new(&config()).unwrap(), Barrier::new(2));
+    each_rank(2, |rank| {
+        let cancel = Cancel::new();
+        let group = Group::init(&config().cancel(cancel.clone()), &id, rank, 2).unwrap();
+        let mut all = [rank as u8 + 1; 2];
+        if rank == 0 {
+            std::thread::scope(|scope| {
+                scope.spawn(|| (sleep(MOMENT), cancel.set()));
+                assert_eq!(group.allgather(&mut all).unwrap_err().cause, Cause::Cancelled);
+            });
+            assert_eq!(group.recv(1, 0, &mut []).unwrap_err().cause, Cause::Cancelled);
+            cancel.clear();
+        }
+        step.wait();
+        group.allgather(&mut all).unwrap();
+        assert_eq!(all, [1, 2]);
+        group.barrier().unwrap();
+    });
+}
+
+#[test]
+fn cancel_ends_a_join() {
+    let cancel = Cancel::new();
+    let config = config().cancel(cancel.clone());
+    let id = UniqueId::new(&config).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (sleep(MOMENT), cancel.set()));
+        assert_eq!(Group::init(&config, &id, 0, 2).unwrap_err().cause, Cause::Cancelled);
+    });
+}

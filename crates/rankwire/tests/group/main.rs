@@ -1,0 +1,38 @@
+//! Groups whose ranks are threads of this process, on real Unix sockets and loopback.
+
+mod arguments;
+mod calls;
+mod endings;
+mod subgroups;
+mod threads;
+
+use std::time::Duration;
+
+use rankwire::{Config, Group, UniqueId};
+
+fn config() -> Config {
+    Config::isolated::<&str, &str>([]).interfaces("lo").timeout(Some(Duration::from_secs(20)))
+}
+
+/// Runs `rank` on a thread for each of `nranks`, and returns what each gave.
+fn each_rank<T: Send>(nranks: u32, rank: impl Fn(u32) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let rank = &rank;
+        let threads: Vec<_> = (0..nranks).map(|number| scope.spawn(move || rank(number))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn job_with<T: Send>(config: &Config, nranks: u32, rank: impl Fn(Group) -> T + Sync) -> Vec<T> {
+    let id = UniqueId::new(config).unwrap();
+    each_rank(nranks, |number| rank(Group::init(config, &id, number, nranks).unwrap()))
+}
+
+fn job<T: Send>(nranks: u32, rank: impl Fn(Group) -> T + Sync) -> Vec<T> {
+    job_with(&config(), nranks, rank)
+}
+
+/// Bytes that differ by seed and by place.
+fn pattern(seed: u32, len: usize) -> Vec<u8> {
+    (0..len).map(|i| (i.wrapping_mul(2654435761) >> 11) as u8 ^ (seed * 37 + 1) as u8).collect()
+}
