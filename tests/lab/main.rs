@@ -1,6 +1,9 @@
 //! Tests on the real kernel, one module a topic. Those that build a lab are ignored without root.
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic as the test does")]
 
+mod addresses;
+mod check;
 mod ifaces;
 mod kit;
+mod named_nic;
 mod sockets;

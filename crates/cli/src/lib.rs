@@ -2,6 +2,7 @@
 //!
 //! It is a library so that the Python wheel can carry the same command.
 
+mod check;
 mod dial;
 mod ifaces;
 mod link;
@@ -32,6 +33,8 @@ Exit status: 0 for success, 1 for a diagnosed failure, 2 for wrong usage.";
 
 #[derive(Subcommand)]
 enum Command {
+    /// Join a job, run each kind of call, and report hosts, interfaces, timings and findings
+    Check(check::Args),
     /// Show which interfaces the selector picks, and why it passes over the rest
     Ifaces(ifaces::Args),
     /// Accept one typed connection and echo its 4 bytes, or say why none came
@@ -42,6 +45,16 @@ enum Command {
 
 /// Runs the command, with the program's name first in `args`. Returns its exit status.
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let this = std::env::current_exe().unwrap_or_else(|_| "rankwire".into());
+    run_as(&[this.into()], args)
+}
+
+/// As [`run`], inside another program such as Python. `program` is the words that start the command
+/// in a new process, which `check --local` does.
+pub fn run_as(
+    program: &[OsString],
+    args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> u8 {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(usage) => {
@@ -52,6 +65,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     };
     let mut output = Output::new(cli.json);
     let result = logging::start().and_then(|()| match cli.command {
+        Command::Check(args) => check::run(&args, program, &mut output),
         Command::Ifaces(args) => ifaces::run(&args, &mut output),
         Command::Listen(args) => listen::run(&args, &mut output),
         Command::Dial(args) => dial::run(&args, &mut output),

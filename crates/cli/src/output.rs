@@ -16,11 +16,20 @@ pub(crate) struct Output {
     json: bool,
     fields: Map<String, Value>,
     findings: Vec<Error>,
+    /// The objects of processes that this one started.
+    relayed: Vec<Value>,
+    /// If set, an error takes one line, which starts with this.
+    brief: Option<String>,
 }
 
 impl Output {
     pub(crate) fn new(json: bool) -> Self {
-        Self { json, fields: Map::new(), findings: Vec::new() }
+        Self { json, fields: Map::new(), findings: Vec::new(), relayed: Vec::new(), brief: None }
+    }
+
+    /// Whether a program is reading.
+    pub(crate) fn is_json(&self) -> bool {
+        self.json
     }
 
     /// Whether a person is watching.
@@ -36,6 +45,16 @@ impl Output {
     /// Keeps a finding for the end, whether or not the command then succeeds.
     pub(crate) fn finding(&mut self, finding: Error) {
         self.findings.push(finding);
+    }
+
+    /// Keeps other processes' JSON objects, to follow ours.
+    pub(crate) fn relay(&mut self, objects: impl IntoIterator<Item = Value>) {
+        self.relayed.extend(objects);
+    }
+
+    /// Has people see only the first line of an error, as said by `who`.
+    pub(crate) fn shorten_error(&mut self, who: String) {
+        self.brief = Some(who);
     }
 
     /// Prints a line now, with foreign text escaped.
@@ -77,12 +96,16 @@ impl Output {
             if let Some(Value::Object(failure)) = result.as_ref().err().map(describe) {
                 self.fields.extend(failure);
             }
-            write_whole(io::stdout(), &Value::Object(self.fields).to_string());
+            for object in [Value::Object(self.fields)].iter().chain(&self.relayed) {
+                write_whole(io::stdout(), &object.to_string());
+            }
         } else {
             for finding in &self.findings {
                 self.print(&format!("{NOTABLE}finding:{NOTABLE:#} {finding}"));
             }
             if let Err(error) = &result {
+                let brief = |who| Error::new(error.cause, format!("{who}: {}", error.summary));
+                let error = self.brief.as_ref().map_or_else(|| error.clone(), brief);
                 write_whole(io::stderr(), &format!("{BAD}error:{BAD:#} {error}"));
             }
         }
