@@ -7,7 +7,6 @@ mod dial;
 mod ifaces;
 mod link;
 mod listen;
-mod logging;
 mod output;
 
 use std::ffi::OsString;
@@ -64,11 +63,12 @@ pub fn run_as(
         }
     };
     let mut output = Output::new(cli.json);
-    let result = logging::start().and_then(|()| match cli.command {
+    rankwire::log::enable();
+    let result = match cli.command {
         Command::Check(args) => check::run(&args, program, &mut output),
         Command::Ifaces(args) => ifaces::run(&args, &mut output),
         Command::Listen(args) => listen::run(&args, &mut output),
         Command::Dial(args) => dial::run(&args, &mut output),
-    });
+    };
     output.finish(result)
 }

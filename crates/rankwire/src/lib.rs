@@ -28,6 +28,8 @@
 pub mod config;
 mod engine;
 mod group;
+#[cfg(feature = "log")]
+pub mod log;
 mod request;
 mod root;
 mod sys;

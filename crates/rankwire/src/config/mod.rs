@@ -190,13 +190,10 @@ impl Config {
 
     /// Reads the other sources as they are now, and checks every value.
     pub fn load(&self) -> Result<Settings> {
-        Settings::new(self, Sources::read(self)?)
-    }
-
-    /// The value of `RANKWIRE_LOG`, if there is one. Logging starts before the other settings are
-    /// checked, so their faults are left to [`load`](Self::load).
-    pub fn log_filter(&self) -> Option<Given> {
-        Sources::read(self).ok()?.setting(Setting::Log).cloned()
+        let sources = Sources::read(self)?;
+        #[cfg(feature = "log")]
+        crate::log::start(sources.setting(Setting::Log))?;
+        Settings::new(self, sources)
     }
 
     fn with_given(mut self, setting: Setting, given: Given) -> Self {
