@@ -70,10 +70,14 @@ impl Cancel {
 
     /// A descriptor that becomes readable when the flag is set. Check the flag after this call.
     pub(crate) fn level(&self) -> Result<Arc<Signal>> {
-        let mut waiters = self.0.waiters.lock();
-        match waiters.level.as_ref().filter(|signal| !signal.is_inherited()) {
-            Some(signal) => Ok(signal.clone()),
-            None => Ok(waiters.level.insert(Arc::new(Signal::new()?)).clone()),
+        let is_ours = |signal: &Arc<Signal>| !signal.is_inherited();
+        if let Some(signal) = self.0.waiters.lock().level.clone().filter(is_ours) {
+            return Ok(signal);
         }
+        // Opening waits for a fork to finish, and the child must not inherit the lock held.
+        let fresh = Arc::new(Signal::new()?);
+        let mut waiters = self.0.waiters.lock();
+        let signal = waiters.level.take().filter(is_ours).unwrap_or_else(|| fresh.clone());
+        Ok(waiters.level.insert(signal).clone())
     }
 }

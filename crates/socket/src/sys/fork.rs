@@ -10,8 +10,9 @@ use std::cell::Cell;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockWriteGuard};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::SockRef;
@@ -37,11 +38,14 @@ pub struct Generation(u32);
 impl Generation {
     /// The generation of this process.
     pub fn current() -> Self {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
+        // Not a `Once`: a child forked while another thread was inside it would wait for ever. So
+        // threads may race to install the handlers, which bear being run twice.
+        static INSTALLED: AtomicBool = AtomicBool::new(false);
+        if !INSTALLED.load(Acquire) {
             // SAFETY: the handlers are plain functions that neither allocate nor unwind.
             unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
-        });
+            INSTALLED.store(true, Release);
+        }
         Self(FORKS.load(Relaxed))
     }
 
@@ -146,7 +150,8 @@ fn mark(fd: RawFd, ours: bool) {
 }
 
 extern "C" fn before_fork() {
-    FORKING.set(Some(ManuallyDrop::new(GATE.write().unwrap_or_else(PoisonError::into_inner))));
+    let lock = || ManuallyDrop::new(GATE.write().unwrap_or_else(PoisonError::into_inner));
+    FORKING.set(Some(FORKING.take().unwrap_or_else(lock)));
 }
 
 extern "C" fn after_fork() {

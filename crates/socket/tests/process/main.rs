@@ -97,14 +97,16 @@ fn a_child_keeps_neither_a_port_nor_a_link_alive() {
 
 #[test]
 fn a_child_draws_other_nonces_than_its_parent() {
-    let (mut near, mut far) = UnixStream::pair().unwrap();
-    random_bytes::<1>();
     assert_succeeds(sys::fork(|| {
-        std::io::Write::write_all(&mut far, &random_bytes::<16>()).unwrap()
+        let (mut near, mut far) = UnixStream::pair().unwrap();
+        random_bytes::<1>();
+        assert_succeeds(sys::fork(|| {
+            std::io::Write::write_all(&mut far, &random_bytes::<16>()).unwrap()
+        }));
+        let mut childs = [0; 16];
+        near.read_exact(&mut childs).unwrap();
+        assert_ne!(childs, random_bytes());
     }));
-    let mut childs = [0; 16];
-    near.read_exact(&mut childs).unwrap();
-    assert_ne!(childs, random_bytes());
 }
 
 #[test]
@@ -189,4 +191,16 @@ fn many_rounds_leave_no_descriptor_behind() {
         (0..200).for_each(|_| drop(connect()));
         assert_eq!(open_descriptors(), before);
     }));
+}
+
+#[test]
+fn a_fork_during_the_first_use_leaves_the_child_working() {
+    for _ in 0..200 {
+        assert_succeeds(sys::fork(|| {
+            let first_uses = [(); 2].map(|()| thread::spawn(Poller::new));
+            assert_succeeds(sys::fork(|| drop(Poller::new().unwrap())));
+            let pollers = first_uses.map(|thread| thread.join().unwrap().unwrap());
+            assert_succeeds(sys::fork(|| assert!(pollers.iter().all(Poller::is_inherited))));
+        }));
+    }
 }

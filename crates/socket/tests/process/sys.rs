@@ -10,6 +10,8 @@ pub(crate) fn fork(child: impl FnOnce()) -> Pid {
     match unsafe { nix::unistd::fork() }.unwrap() {
         ForkResult::Parent { child } => child,
         ForkResult::Child => {
+            // A child that hangs is killed, which fails its test.
+            nix::unistd::alarm::set(30);
             let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child));
             // SAFETY: this only ends the process, without the parent's exit handlers.
             unsafe { libc::_exit(result.is_err().into()) }
