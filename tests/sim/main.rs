@@ -1,8 +1,21 @@
 //! The group's state machines, in the simulator.
 
 mod collectives;
+mod faults;
+mod join;
+mod limits;
+mod messages;
+mod requests;
+mod subgroups;
 
 use std::ops::Range;
+use std::time::Duration;
+
+use rankwire_proto::{Cause, Error, Result};
+use rankwire_tests::sim::Run;
+
+const MS: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
 
 /// The seeds of a property test, unless `SEEDS=7` or `SEEDS=0..1000000` names others.
 fn seeds(count: u64) -> Range<u64> {
@@ -11,5 +24,28 @@ fn seeds(count: u64) -> Range<u64> {
     match given.split_once("..") {
         Some((first, end)) => number(first)..number(end),
         None => number(&given)..number(&given) + 1,
+    }
+}
+
+/// Ranks in blocks, so many to a host.
+fn blocks(hosts: u32, each: u32) -> impl Iterator<Item = u32> {
+    (0..hosts * each).map(move |rank| rank / each)
+}
+
+/// The error of a call that must fail with `cause`.
+#[track_caller]
+fn failure<T>(result: Result<T>, cause: Cause) -> Error {
+    let Err(error) = result else { panic!("it succeeded, in place of {cause}") };
+    assert_eq!(error.cause, cause, "{error}");
+    error
+}
+
+/// Every survivor has failed by this time, with this cause, naming just these ranks.
+#[track_caller]
+fn assert_all_fail(run: &Run, cause: Cause, ranks: &str, by: Duration) {
+    for (process, ending) in run.survivors() {
+        let named = ending.error.as_ref().map(|error| (error.cause, error.ranks.to_string()));
+        assert_eq!(named, Some((cause, ranks.into())), "process {process}, in {run}");
+        assert!(ending.finished_at <= Some(by), "process {process} was slow, in {run}");
     }
 }

@@ -8,6 +8,7 @@ use rankwire_proto::group::{Answer, LinkId, Machine, Node, Target};
 use rankwire_proto::handshake::{self, Admission, Answering, Dialled, Dialling, Nonce};
 use rankwire_proto::{Cause, Error, SocketType};
 
+use super::Root;
 use super::driver::Driver;
 use super::network::{Address, SocketId};
 use super::process::Life;
@@ -48,7 +49,8 @@ impl Driver<'_, '_> {
             return self.add_dial(None, name);
         }
         self.network.set_listener(name, Some(self.index));
-        self.with_node(Node::lead);
+        let alone = self.job.scenario.root == Root::Nowhere;
+        self.with_node(if alone { Node::lead_alone } else { Node::lead });
     }
 
     pub(super) fn dial(&mut self, link: LinkId, target: &Target) {

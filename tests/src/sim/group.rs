@@ -26,6 +26,8 @@ pub(super) struct Shared {
     pub now: Cell<Duration>,
     /// When the program wants to run again, whether or not a request ends.
     pub alarm: Cell<Option<Duration>>,
+    /// The group that the program last used.
+    pub last_used: Cell<GroupId>,
 }
 
 struct Loan(Vec<u8>);
@@ -53,6 +55,7 @@ impl Group {
 
     /// The state machine, for any call that has no method here. Let go of it before an `await`.
     pub fn node(&self) -> RefMut<'_, Node> {
+        self.shared.last_used.set(self.id);
         self.shared.node.borrow_mut()
     }
 

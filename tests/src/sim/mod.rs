@@ -21,9 +21,12 @@ mod process;
 mod run;
 mod scenario;
 mod script;
+mod trial;
+mod truth;
 mod world;
 
 pub use self::group::{Group, lend};
 pub use self::run::{Ending, Run};
 pub use self::scenario::{Costs, Fault, Launch, Pipes, Root, Scenario};
 pub use self::script::{Script, Step, pattern};
+pub use self::trial::{Slip, Trial};

@@ -143,7 +143,8 @@ impl Driver<'_, '_> {
             Ok(started) => started,
             Err(error) => return self.finish(Err(error)),
         };
-        let shared = Shared { node: node.into(), now: self.now.into(), alarm: Cell::new(None) };
+        let (alarm, last_used) = (Cell::new(None), Cell::new(GroupId::WORLD));
+        let shared = Shared { node: node.into(), now: self.now.into(), alarm, last_used };
         self.process.brain = Some(Brain::Rank(Rc::new(shared)));
         self.process.life = Life::Joining(join);
         self.network.set_listener(Address::Process(self.index), Some(self.index));
@@ -181,7 +182,11 @@ impl Driver<'_, '_> {
                     let world = Group { shared: rank.clone(), id, members };
                     self.process.life = Life::Running((self.job.program)(world));
                 }
-                Some(Err(error)) => self.finish(Err(error)),
+                Some(Err(error)) => {
+                    drop(node);
+                    self.finish(Err(error));
+                    return true;
+                }
                 None => {}
             },
             Life::Leaving(request) => {
@@ -224,6 +229,10 @@ impl Driver<'_, '_> {
         let exits = result.is_err() && self.job.scenario.launches[self.index].exits_on_error;
         (self.process.ending.finished_at, self.process.ending.error) =
             (Some(self.now), result.err());
+        if let Some(rank) = self.process.rank().cloned() {
+            self.process.ending.in_subgroup = rank.last_used.get() != GroupId::WORLD;
+            self.process.ending.world_failed = rank.node.borrow().failure(GroupId::WORLD).is_some();
+        }
         match (self.process.rank(), &self.process.life) {
             (Some(_), Life::Running(_)) if exits => {
                 self.flush();

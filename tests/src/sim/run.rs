@@ -32,6 +32,10 @@ pub struct Ending {
     pub gone_at: Option<Duration>,
     /// What its `init`, its program or else its close failed with.
     pub error: Option<Error>,
+    /// Its program's last call was on a subgroup.
+    pub in_subgroup: bool,
+    /// The group of all ranks had failed when it finished.
+    pub world_failed: bool,
     /// A fault killed it, or stopped it for good.
     pub struck: bool,
     /// It went with output that a full socket had not taken.

@@ -55,6 +55,8 @@ pub enum Root {
     InRankZero,
     /// In a process of its own on host 0, which made a unique id.
     Apart,
+    /// There is none, because all ranks share a host.
+    Nowhere,
 }
 
 /// How the network carries bytes.
@@ -136,7 +138,9 @@ impl Scenario {
             ..Pipes::CLUSTER
         };
         let costs = Costs { message: Duration::from_micros(rng.u64(..10)), ..Costs::default() };
-        let root = if rng.bool() { Root::InRankZero } else { Root::Apart };
+        let one_host = scenario.launches.windows(2).all(|pair| pair[0].host == pair[1].host);
+        let root =
+            [Root::InRankZero, Root::Apart, Root::Nowhere][rng.usize(..2 + usize::from(one_host))];
         Self { seed, pipes, costs, root, ..scenario }
     }
 

@@ -155,7 +155,7 @@ impl Step {
                 return play_part(group, part, &ranks, script).await;
             }
         };
-        let lent = (number + u64::from(me)) % 2 == 0;
+        let lent = (number + u64::from(me)).is_multiple_of(2);
         let buffer = if lent { lend(given) } else { Buffer::Owned(given) };
         let outcome = group.call(|node, id| node.collective(id, collective, buffer)).await?;
         assert!(outcome.buffer.bytes() == expected, "wrong bytes on rank {me} from {self:?}");

@@ -49,6 +49,7 @@ impl<'a> World<'a> {
         let root_start = match scenario.root {
             Root::InRankZero => root_owner.map(|owner| launches[owner].start),
             Root::Apart => Some(Duration::ZERO),
+            Root::Nowhere => None,
         };
         root_start.into_iter().for_each(|at| network.schedule(at, Event::Turn(launches.len())));
         for (index, launch) in launches.iter().enumerate() {
@@ -176,7 +177,9 @@ impl<'a> World<'a> {
             Fault::Stop(index, _) => {
                 let launch = &self.job.scenario.launches[index];
                 for thread in self.threads(index) {
-                    self.processes[thread].stops -= 1;
+                    let stops = &mut self.processes[thread].stops;
+                    // It may have been killed since.
+                    *stops = stops.saturating_sub(1);
                     self.network.schedule(self.now.max(launch.start), Event::Turn(thread));
                 }
             }

@@ -96,11 +96,24 @@ impl Node {
         }
         let request = self.add_request(GroupId::WORLD, Work::Leave, Buffer::default());
         let hurried = failed && self.offers.is_empty();
-        let patience = if hurried { Some(HURRY) } else { self.timeout };
-        let until = patience.and_then(|patience| self.now.checked_add(patience));
+        let until = hurried.then(|| self.now + HURRY);
         self.leaving = Some(Leaving { request, step: Step::Flush, until, hurried, failure: None });
         self.advance_leave();
         request
+    }
+
+    /// The close is at its deadline, and goes on with something undelivered.
+    pub(super) fn give_up_flush(&mut self, why: Error) {
+        if let Some(leaving) = self.leaving.as_mut().filter(|leaving| leaving.step == Step::Flush) {
+            (leaving.until, leaving.failure) = (Some(self.now), Some(why.with_phase(Phase::Close)));
+        }
+    }
+
+    /// A rank that dials us too late must not take the end of its link for a crash.
+    pub(super) fn greet_while_leaving(&mut self, id: LinkId) {
+        if self.leaving.as_ref().is_some_and(|leaving| leaving.step > Step::Flush) {
+            self.say_goodbye_on(id);
+        }
     }
 
     pub(super) fn has_said_goodbye(&self) -> bool {
@@ -117,7 +130,7 @@ impl Node {
             if busy && until.is_none_or(|until| self.now < until) {
                 return;
             }
-            let failure = (busy && step == Step::Flush && !hurried).then(|| self.undelivered());
+
             let next = match step {
                 Step::Flush => Step::DirectLinks,
                 Step::DirectLinks => Step::TreeLinks,
@@ -127,7 +140,7 @@ impl Node {
             let until = Some(self.now + if hurried { HURRY } else { DRAIN });
             let Some(leaving) = &mut self.leaving else { return };
             (leaving.step, leaving.until) = (next, until);
-            leaving.failure = leaving.failure.take().or(failure);
+
             if next == Step::Gone {
                 let result = leaving.failure.take().map_or(Ok(Outcome::default()), Err);
                 self.end_request(request, result);
@@ -137,14 +150,18 @@ impl Node {
 
     fn say_goodbye(&mut self, step: Step) {
         for id in self.links.select(|link| link.role != Role::Tree || step >= Step::TreeLinks) {
-            match self.links.writer(id) {
-                Some(link) if link.state == State::Dialling => self.unlink(id),
-                Some(link) => {
-                    link.outbox.push_control(&Control::Goodbye);
-                    link.state = State::Draining;
-                }
-                None => {}
+            self.say_goodbye_on(id);
+        }
+    }
+
+    fn say_goodbye_on(&mut self, id: LinkId) {
+        match self.links.writer(id) {
+            Some(link) if link.state == State::Dialling => self.unlink(id),
+            Some(link) => {
+                link.outbox.push_control(&Control::Goodbye);
+                link.state = State::Draining;
             }
+            None => {}
         }
     }
 
@@ -155,19 +172,6 @@ impl Node {
         ranks.sort_unstable();
         ranks.dedup();
         ranks
-    }
-
-    fn undelivered(&self) -> Error {
-        let ranks = self.unflushed_peers();
-        let trouble = ranks.iter().find_map(|&rank| self.existing_link(rank)?.1.trouble.clone());
-        let ranks: crate::RankSet = ranks.into_iter().collect();
-        let summary = format!(
-            "{} closed the group, and {} did not take what it had sent in time",
-            self.local_party(),
-            ranks.named(),
-        );
-        let stalled = Error::new(Cause::PeerStalled, summary).with_ranks(ranks);
-        trouble.unwrap_or(stalled.with_local(self.local_party())).with_phase(Phase::Close)
     }
 
     pub(super) fn handle_watch(&mut self, from: u32, group: GroupId) {
@@ -193,9 +197,13 @@ impl Node {
         };
         self.unlink(id);
         if !spare {
-            let summary = format!("rank {rank} has closed its groups");
-            self.peer_left(rank, Error::new(Cause::PeerExited, summary));
+            self.peer_said_goodbye(rank);
         }
+    }
+
+    pub(super) fn peer_said_goodbye(&mut self, rank: u32) {
+        let summary = format!("rank {rank} has closed its groups");
+        self.peer_left(rank, Error::new(Cause::PeerExited, summary).with_peer(self.party(rank)));
     }
 
     /// Nothing more will come from `rank`, and it will take nothing more.
@@ -203,8 +211,9 @@ impl Node {
         self.drop_offers(|_, peer| peer == rank, &why);
         let peer = self.peers.entry(rank).or_default();
         (peer.gone, peer.unlinked, self.any_gone) = (Some(why), true, true);
-        if let Some(link) = peer.link {
-            self.unlink(link);
+        // If it is only out of someone's reach, it should hear that, and not just see us hang up.
+        if let Some(link) = peer.link.take() {
+            self.links.wind_up(link);
         }
         for request in self.requests.select(|_| true) {
             self.check_leavers(request);
@@ -212,8 +221,7 @@ impl Node {
     }
 
     pub(super) fn has_left(&self, group: GroupId, rank: u32) -> bool {
-        self.groups.get(&group).is_some_and(|group| group.left.contains(rank))
-            || self.any_gone && self.peers.get(&rank).is_some_and(|peer| peer.gone.is_some())
+        self.groups.get(&group).is_some_and(|group| group.left.contains(rank)) || self.is_gone(rank)
     }
 
     /// The error of a `call` that needs a rank which has left.
@@ -231,7 +239,7 @@ impl Node {
         if let Some(gone) = self.peers.get(&rank).and_then(|peer| peer.gone.as_ref()) {
             error.evidence = gone.evidence.clone();
         }
-        error
+        if error.evidence.notes.is_empty() { self.add_last_words(rank, error) } else { error }
     }
 }
 

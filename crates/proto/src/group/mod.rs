@@ -11,6 +11,8 @@
 mod buffer;
 mod collective;
 mod failure;
+#[cfg(test)]
+mod golden;
 mod join;
 mod leave;
 pub mod limits;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::collective::Calls;
+use super::failure::Doubt;
 use super::join::Join;
 use super::leave::{Closed, Leaving};
 use super::limits::{MAX_ADDRESSES, MAX_EARLY, MAX_GROUPS, MAX_RANKS, MAX_SETTINGS};
@@ -51,6 +52,7 @@ pub struct Node {
     pub(super) peers: Map<u32, Peer>,
     /// The ranks that have died, each with the error that says so.
     pub(super) dead: Vec<(u32, Error)>,
+    pub(super) doubts: Vec<Doubt>,
     /// Whether any peer is `gone`, which spares healthy calls the search.
     pub(super) any_gone: bool,
     pub(super) groups: Map<GroupId, Box<Group>>,
@@ -120,6 +122,7 @@ impl Node {
             table: None,
             peers: Map::default(),
             dead: Vec::new(),
+            doubts: Vec::new(),
             any_gone: false,
             groups: Map::default(),
             closed: Closed::default(),

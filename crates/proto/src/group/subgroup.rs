@@ -78,11 +78,15 @@ impl Node {
         self.check_room_for_request()?;
 
         let list = derive(group, Origin::Shrink, excluded.iter().map(|&rank| rank.into()));
-        let times = self.groups.entry(group).or_default().shrinks.entry(list).or_default();
-        *times += 1;
-        let id = derive(list, Origin::Shrink, [*times]);
-        let stay = (0..parent.size()).filter(|rank| excluded.binary_search(rank).is_err());
-        self.open_group(id, parent.subset(&stay.collect::<Vec<_>>()));
+        let times = *self.groups.entry(group).or_default().shrinks.entry(list).or_default();
+        let mut id = derive(list, Origin::Shrink, [times]);
+        // A shrink that was cancelled is taken up again.
+        if !self.groups.get(&id).is_some_and(|last| last.calls.first_is_suspended()) {
+            self.groups.entry(group).or_default().shrinks.insert(list, times + 1);
+            id = derive(list, Origin::Shrink, [times + 1]);
+            let stay = (0..parent.size()).filter(|rank| excluded.binary_search(rank).is_err());
+            self.open_group(id, parent.subset(&stay.collect::<Vec<_>>()));
+        }
         let barrier =
             self.collective_then(id, CallKind::Barrier, Buffer::default(), Sequel::Confirm);
         barrier.inspect_err(|_| self.release(id))

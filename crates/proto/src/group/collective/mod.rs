@@ -106,6 +106,10 @@ impl Calls {
         self.recent.get(self.recent.len().checked_sub(ago)?).copied()
     }
 
+    pub(super) fn first_is_suspended(&self) -> bool {
+        self.suspended.is_some() && self.made == 1
+    }
+
     pub(super) fn has_made(&self, number: u64) -> bool {
         number < self.made
     }
@@ -255,6 +259,21 @@ impl Node {
             }
         }
         Ok(())
+    }
+
+    /// Fails the group if a frame that waits for this call is from another.
+    pub(super) fn check_early_frames(&mut self, id: RequestId) {
+        let group = self.requests[id].group;
+        let Running { number, call, .. } = *self.running(id);
+        let early = self
+            .groups
+            .get(&group)
+            .into_iter()
+            .flat_map(|g| g.early.range((number, 0)..=(number, u32::MAX)));
+        let mut theirs = early.map(|(&(_, from), (header, _))| (from, header.call()));
+        if let Some((from, theirs)) = theirs.find(|&(_, theirs)| theirs != call) {
+            self.mismatch(group, number, from, theirs);
+        }
     }
 
     /// Fails the group, because `peer` made `theirs` as the call of this number and we did not.

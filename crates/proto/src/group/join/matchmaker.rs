@@ -4,6 +4,7 @@ use std::io::IoSlice;
 
 use bytes::Bytes;
 
+use super::roster::duplicate_rank;
 use crate::error::{Party, Phase};
 use crate::group::limits::{FAN_OUT, MAX_ADDRESSES, MAX_FAN_OUT, MAX_RANKS};
 use crate::group::link::{Links, Role, State};
@@ -84,11 +85,21 @@ impl Matchmaker {
         }
     }
 
+    /// Every rank is in, so whoever still waits for us claims a rank that is taken. A leader that
+    /// has attached no longer listens.
+    fn turn_away(&mut self, link: LinkId) {
+        let rank = self.links.get(link).map(|link| link.peer.rank);
+        let late = self.registered.get(&link).map(|&index| self.leaders[index].contact.party());
+        let first = Party { rank, ..Party::default() };
+        let error = duplicate_rank(first.clone(), late.unwrap_or(first));
+        self.links.finish(link, &Control::Fail { group: GroupId::WORLD, error, dead: None });
+    }
+
     /// Returns whether the message has a place here.
     fn handle_control(&mut self, link: LinkId, control: Control) -> bool {
         match (control, self.registered.get(&link).copied()) {
             (Control::Attached | Control::Goodbye, _) => self.drop_link(link),
-            _ if self.verdict.is_some() => {}
+            _ if self.verdict.is_some() || self.done => {}
             (Control::Fail { error, .. }, _) => self.fail(error),
             (Control::Register(contact), None) => return self.register(link, contact),
             (Control::Unreachable(error), Some(index @ 1..)) => self.reassign(index, error),
@@ -96,7 +107,8 @@ impl Matchmaker {
             (Control::Done, Some(TOP)) => {
                 self.done = true;
                 self.links.act(Action::StopListening);
-                self.links.select(|_| true).into_iter().for_each(|link| self.drop_link(link));
+                self.drop_link(link);
+                self.links.select(|_| true).into_iter().for_each(|link| self.turn_away(link));
             }
             _ => return false,
         }
@@ -195,6 +207,9 @@ impl Matchmaker {
 impl Machine for Matchmaker {
     fn handle_accept(&mut self, caller: PeerId) -> LinkId {
         let link = self.links.add(caller, Role::Direct, State::Open);
+        if self.done {
+            self.turn_away(link);
+        }
         self.tell_verdict(link);
         link
     }
@@ -239,5 +254,6 @@ impl Machine for Matchmaker {
         if let Some(link) = self.links.get_mut(link) {
             link.outbox.flush(write);
         }
+        self.links.note_flushed(link);
     }
 }

@@ -212,14 +212,16 @@ impl Roster {
 }
 
 pub(super) fn duplicate_rank(first: Party, second: Party) -> Error {
-    let process = |party: &Party| Party { rank: None, address: None, ..party.clone() };
-    let rank = first.rank.unwrap_or_default();
-    let second_process = match second.pid {
-        Some(_) => format!("({})", process(&second)),
-        None => "one that came after the join".into(),
+    let process = |party: &Party, unknown: &str| match party.pid {
+        Some(_) => format!("({})", Party { rank: None, address: None, ..party.clone() }),
+        None => unknown.into(),
     };
-    let summary =
-        format!("two processes claim rank {rank}: ({}) and {second_process}", process(&first));
+    let rank = first.rank.unwrap_or_default();
+    let summary = format!(
+        "two processes claim rank {rank}: {} and {}",
+        process(&first, "one that has joined"),
+        process(&second, "one that came after the join")
+    );
     Error::new(Cause::DuplicateRank, summary)
         .with_phase(Phase::Join)
         .with_local(first)

@@ -18,6 +18,7 @@ impl Machine for Node {
         let link = self.links.add(caller, Role::Direct, State::Open);
         if self.table.is_some() {
             self.admit(link);
+            self.greet_while_leaving(link);
         } else {
             self.tell_failures(link);
         }
@@ -25,7 +26,7 @@ impl Machine for Node {
     }
 
     fn handle_bytes(&mut self, id: LinkId, mut bytes: &[u8], owner: Option<&Bytes>) {
-        while let Some(link) = self.links.get_mut(id).filter(|link| link.role != Role::Stray) {
+        while let Some(link) = self.links.get_mut(id).filter(|link| link.is_heeded()) {
             let from = link.peer.rank;
             let handled = match link.decoder.next(&mut bytes, owner) {
                 Ok(None) => break,
@@ -123,6 +124,7 @@ impl Node {
             Control::Ask { origin, target } => self.route_ask(origin, target),
             Control::Answer { origin, target, answer } => self.route_answer(origin, target, answer),
             Control::Fail { group, error, dead } => self.handle_fail(from, group, error, dead),
+            Control::Aside(words) => self.note_last_words(from, words),
             Control::Leave(group) => self.handle_leave(from, group),
             Control::Spare => self.links.get_mut(link).into_iter().for_each(|l| l.spare = true),
             Control::Goodbye => self.handle_goodbye(link),

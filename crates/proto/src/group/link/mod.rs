@@ -37,6 +37,8 @@ pub(super) struct Link {
     pub needed: bool,
     /// The peer sends on another link, so the end of this one says nothing.
     pub spare: bool,
+    /// The peer dialled it, when we already had one to send on.
+    pub second: bool,
     in_writable: bool,
 }
 
@@ -75,6 +77,7 @@ impl Links {
             trouble: None,
             needed: false,
             spare: false,
+            second: false,
             in_writable: false,
         }))
     }
@@ -129,6 +132,18 @@ impl Links {
         }
     }
 
+    /// Closes a link, once it has written what it can of the frames that it holds.
+    pub(super) fn wind_up(&mut self, id: LinkId) {
+        match self.get_mut(id) {
+            Some(link)
+                if link.state == State::Open && link.flows.is_empty() && link.has_output() =>
+            {
+                (link.state, link.needed) = (State::Finishing, false);
+            }
+            _ => self.close(id),
+        }
+    }
+
     /// Called after a write, to close a finishing link.
     pub(super) fn note_flushed(&mut self, id: LinkId) {
         if self.get(id).is_some_and(|l| l.state == State::Finishing && l.outbox.is_empty()) {
@@ -166,6 +181,11 @@ impl Links {
 }
 
 impl Link {
+    /// Whether what arrives on it counts.
+    fn is_heeded(&self) -> bool {
+        self.role != Role::Stray && self.state != State::Finishing
+    }
+
     pub(super) fn has_output(&self) -> bool {
         !self.outbox.is_empty() || !self.flows.is_empty()
     }

@@ -3,6 +3,8 @@
 //! A rank sends on the first link that it gets to a peer, and reads from all. So when two ranks
 //! dial each other at once there is nothing to settle, and order holds in each direction.
 
+use std::time::Instant;
+
 use super::{Link, Role, State};
 use crate::Error;
 use crate::group::mail::Credit;
@@ -16,6 +18,8 @@ pub(in crate::group) struct Peer {
     pub unlinked: bool,
     /// It has closed its groups or died, and nothing more will come from it.
     pub gone: Option<Error>,
+    /// When it last told us of a failure, and what that was.
+    pub last_words: Option<Box<(Instant, String)>>,
     pub credit: Credit,
 }
 
@@ -85,7 +89,10 @@ impl Node {
                 peer.link = Some(id);
             }
             None if !peer.unlinked => peer.link = Some(id),
-            _ => return self.links.send(id, &Control::Spare),
+            _ => {
+                self.links.get_mut(id).into_iter().for_each(|link| link.second = true);
+                return self.links.send(id, &Control::Spare);
+            }
         }
         self.tell_failures(id);
     }
@@ -123,6 +130,11 @@ impl Node {
         Some((id, self.links.get(id)?))
     }
 
+    /// Whether `rank` is known to have left or died.
+    pub(in crate::group) fn is_gone(&self, rank: u32) -> bool {
+        self.any_gone && self.peers.get(&rank).is_some_and(|peer| peer.gone.is_some())
+    }
+
     /// Closes a link. If it was the one that we send on, nothing more goes to that peer.
     pub(in crate::group) fn unlink(&mut self, id: LinkId) {
         let Some(rank) = self.links.get(id).map(|link| link.peer.rank) else { return };
@@ -134,9 +146,13 @@ impl Node {
 
     pub(super) fn route_ask(&mut self, origin: u32, target: u32) {
         if target == self.me.id.rank {
+            // A firewall or NAT may let a dial through the other way.
+            if origin != target && !self.has_said_goodbye() {
+                self.link_to(origin);
+            }
             return self.links.act(Action::Asked(Some(origin)));
         }
-        if self.peers.get(&target).is_some_and(|peer| peer.gone.is_some()) {
+        if self.is_gone(target) {
             return self.route_answer(origin, target, Answer::Left);
         }
         match self.tree_link_toward(target) {
@@ -147,7 +163,9 @@ impl Node {
 
     pub(super) fn route_answer(&mut self, origin: u32, target: u32, answer: Answer) {
         if origin == self.me.id.rank {
-            self.links.act(Action::Answered(target, Box::new(answer)));
+            if !self.settle_doubt(target, &answer) {
+                self.links.act(Action::Answered(target, Box::new(answer)));
+            }
         } else if let Some(link) = self.tree_link_toward(origin) {
             self.links.send(link, &Control::Answer { origin, target, answer });
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::group::request::{Request, Work};
 use crate::group::wire::{Blame, CallKind, Control, Question, Topic};
-use crate::group::{Action, Map, Node, RequestId};
+use crate::group::{Action, GroupId, Map, Node, RequestId};
 
 /// A peer that runs acknowledges a question within this time.
 const ACKNOWLEDGE: Duration = Duration::from_secs(1);
@@ -111,14 +111,22 @@ impl Node {
             blame: Blame::default(),
         };
         let depth = question.depth.min(DEPTH);
+        if matches!(question.topic, Topic::Anyone(group) if self.closed.get(group).is_some()) {
+            inquiry.blame.left.insert(self.me.id.rank);
+            return self.open_inquiry(inquiry);
+        }
         let Topic::Call { group: id, number, call } = question.topic else {
+            if let Topic::Anyone(group) = question.topic {
+                self.canvass(&mut inquiry, group, from, question);
+            }
             self.explain_self(&mut inquiry, depth);
             return self.open_inquiry(inquiry);
         };
         self.handle_watch(from, id);
         let group = self.groups.get(&id);
-        if group.and_then(|group| group.calls.call(number)).is_some_and(|ours| ours != call) {
-            return self.mismatch(id, number, from, call);
+        let ours = group.and_then(|group| group.calls.call(number));
+        if let Some(theirs) = call.filter(|&theirs| ours.is_some_and(|ours| ours != theirs)) {
+            return self.mismatch(id, number, from, theirs);
         }
         let running = group.and_then(|group| group.calls.running()).map(|id| &self.requests[id]);
         match running.map(|request| (request, &request.work)) {
@@ -133,11 +141,13 @@ impl Node {
             _ if group.is_some_and(|group| group.calls.has_made(number)) => {}
             _ => {
                 // Ranks beyond us may be missing too. Those that have sent their share are not.
-                if let Some(group) = group.filter(|_| call.kind != CallKind::Broadcast) {
+                let needs_all = call.is_none_or(|call| call.kind != CallKind::Broadcast);
+                if let Some(group) = group.filter(|_| needs_all) {
                     let unheard =
                         |peer: &u32| *peer != from && !group.early.contains_key(&(number, *peer));
                     let beyond = group.calls.neighbours.iter().copied().filter(unheard);
-                    inquiry.needs = beyond.map(|peer| (peer, question)).collect();
+                    let topic = Topic::Call { group: id, number, call: None };
+                    inquiry.needs = beyond.map(|peer| (peer, Question { topic, depth })).collect();
                 }
                 self.explain_self(&mut inquiry, depth);
             }
@@ -165,6 +175,7 @@ impl Node {
             let trouble = self.existing_link(peer).and_then(|(_, link)| link.trouble.clone());
             let ranks = [peer].into_iter().collect();
             let blame = match asked.heard {
+                _ if self.is_gone(peer) => Blame { left: ranks, ..Blame::default() },
                 true => Blame { waiting: ranks, ..Blame::default() },
                 false => Blame { silent: ranks, trouble, ..Blame::default() },
             };
@@ -181,12 +192,31 @@ impl Node {
     /// The question that a request has for each rank that it waits for.
     fn questions(&self, request: &Request, depth: u8) -> Vec<(u32, Question)> {
         let topic = match &request.work {
-            Work::Collective(running) => {
-                Topic::Call { group: request.group, number: running.number, call: running.call }
-            }
+            Work::Collective(running) => Topic::Call {
+                group: request.group,
+                number: running.number,
+                call: Some(running.call),
+            },
+            Work::Receive(receive) if receive.awaited().is_none() => Topic::Anyone(request.group),
             _ => Topic::Message,
         };
-        self.awaited(request).into_iter().map(|peer| (peer, Question { topic, depth })).collect()
+        let peers = match topic {
+            Topic::Anyone(group) => self.neighbours(group).to_vec(),
+            _ => self.awaited(request),
+        };
+        peers.into_iter().map(|peer| (peer, Question { topic, depth })).collect()
+    }
+
+    fn neighbours(&self, group: GroupId) -> &[u32] {
+        self.groups.get(&group).map_or(&[], |group| &group.calls.neighbours)
+    }
+
+    /// Passes a question on to the rest of a group, and owns up to what we cannot deliver.
+    fn canvass(&self, inquiry: &mut Inquiry, group: GroupId, from: u32, question: Question) {
+        let beyond = self.neighbours(group).iter().filter(|&&peer| peer != from);
+        inquiry.needs.extend(beyond.map(|&peer| (peer, question)));
+        let mut needed = self.links.iter().filter(|(_, link)| link.needed && link.has_output());
+        inquiry.blame.trouble = needed.find_map(|(_, link)| link.trouble.clone());
     }
 
     /// Says what keeps this rank from doing what the asker waits for.
@@ -227,6 +257,9 @@ impl Node {
                     self.tell(peer, &Control::Reply(question, Box::new(blame)))
                 }
                 Asker::Warning(id) => self.links.act(Action::Warn(self.stall(id, blame))),
+                Asker::Deadline(id) if matches!(self.requests[id].work, Work::Leave) => {
+                    self.give_up_flush(self.stall(id, blame));
+                }
                 Asker::Deadline(id) => self.fail(self.requests[id].group, self.stall(id, blame)),
             }
         }

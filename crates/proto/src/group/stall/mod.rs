@@ -69,7 +69,8 @@ impl Node {
     pub fn poll_timeout(&self) -> Option<Instant> {
         let join = self.join.as_ref().and_then(|join| join.deadline());
         let leave = self.leaving.as_ref().and_then(|leaving| leaving.deadline());
-        let times = [self.requests.next_check(), self.inquiries.next_check(), join, leave];
+        let doubt = self.doubts.first().map(|doubt| doubt.until);
+        let times = [self.requests.next_check(), self.inquiries.next_check(), join, leave, doubt];
         times.into_iter().flatten().min()
     }
 
@@ -80,6 +81,7 @@ impl Node {
             return;
         }
         let now = self.now;
+        self.expire_doubts();
         for id in self.requests.select(|r| r.patience.next_check().is_some_and(|time| time <= now))
         {
             if self.requests.is_pending(id) {
@@ -110,10 +112,10 @@ impl Node {
             return;
         }
         self.watch_peers(id, waited);
-        match (due, &self.requests[id].work) {
-            (Due::Nothing, _) | (Due::Deadline, Work::Leave) => {}
-            (Due::Warning, _) => self.inquire(Asker::Warning(id), id),
-            (Due::Deadline, _) => self.inquire(Asker::Deadline(id), id),
+        match due {
+            Due::Nothing => {}
+            Due::Warning => self.inquire(Asker::Warning(id), id),
+            Due::Deadline => self.inquire(Asker::Deadline(id), id),
         }
     }
 
@@ -172,6 +174,11 @@ impl Node {
         }
         let mut culprits = blame.idle.clone();
         culprits.merge(&blame.silent);
+        // Only a receive from anyone can be waiting for a rank that has left.
+        let deserted = culprits.is_empty() && !blame.left.is_empty();
+        if deserted {
+            culprits = blame.left.clone();
+        }
         let deadlock = culprits.is_empty() && !blame.waiting.is_empty();
         if culprits.is_empty() {
             let awaited = self.awaited(request).into_iter();
@@ -190,15 +197,19 @@ impl Node {
             .with_local(local)
             .with_peer(first.unwrap_or_default());
         error.evidence.elapsed = Some(waited);
-        let notes: [(&RankSet, &str); 3] = [
+        let notes: [(&RankSet, &str); 4] = [
             (&blame.idle, "running, and not in this call or any other"),
             (&blame.silent, "no answer to a question, though no connection has ended"),
             (&blame.waiting, "waiting in another call"),
+            (&blame.left, "no longer in the group"),
         ];
         for (ranks, state) in notes.into_iter().filter(|(ranks, _)| !ranks.is_empty()) {
             error = error.with_note(format!("{}: {state}", ranks.named()));
         }
         let likely = match (deadlock, blame.silent.is_empty()) {
+            _ if deserted => {
+                "a receive from anyone waits for a message that a rank left without sending"
+            }
             (true, _) => "a deadlock: these ranks wait for each other, in different calls",
             (_, false) => {
                 "a process is stopped (by SIGSTOP, a debugger or a frozen cgroup) or swapping"

@@ -111,6 +111,8 @@ pub(in crate::group) enum Control {
         error: Error,
         dead: Option<u32>,
     },
+    /// A group that the receiver is not in has failed, so the sender may soon exit.
+    Aside(String),
     Leave(GroupId),
     /// Both ranks dialled at once, and the sender sends on the other connection.
     Spare,
@@ -127,10 +129,12 @@ pub(in crate::group) struct Question {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(in crate::group) enum Topic {
-    /// Who has not made this call?
-    Call { group: GroupId, number: u64, call: Call },
+    /// Who has not made this call? `call` is the asker's own, if it has made it.
+    Call { group: GroupId, number: u64, call: Option<Call> },
     /// Why have you not sent, or claimed, a message?
     Message,
+    /// Who, on your side of this group's tree, may owe a message to a receive from anyone?
+    Anyone(GroupId),
 }
 
 /// Who holds up a wait.
@@ -142,6 +146,8 @@ pub(in crate::group) struct Blame {
     pub silent: RankSet,
     /// Ranks that are themselves waiting, in some other call.
     pub waiting: RankSet,
+    /// Ranks that have closed the group.
+    pub left: RankSet,
     /// A fault of the network on the way.
     pub trouble: Option<Error>,
 }
@@ -183,6 +189,7 @@ impl Blame {
         self.idle.merge(&other.idle);
         self.silent.merge(&other.silent);
         self.waiting.merge(&other.waiting);
+        self.left.merge(&other.left);
         self.trouble = self.trouble.take().or(other.trouble);
     }
 }

@@ -15,6 +15,7 @@ pub(in crate::group) struct Decoder {
     open: Option<(Header, usize)>,
     /// The start of a header or of a payload.
     partial: Vec<u8>,
+    has_begun: bool,
 }
 
 pub(in crate::group) enum Item<'a> {
@@ -36,6 +37,7 @@ impl Decoder {
         input: &mut &'a [u8],
         owner: Option<&Bytes>,
     ) -> Result<Option<Item<'a>>, Violation> {
+        self.has_begun |= !input.is_empty();
         let (header, missing) = match self.open.take() {
             Some(open) => open,
             None => match self.header(input)? {
@@ -64,6 +66,15 @@ impl Decoder {
         }
         let whole = std::mem::take(&mut self.partial);
         Ok(Some(Item::Frame(header, Payload::Shared(whole.into()))))
+    }
+
+    /// Whether any byte has come.
+    pub(in crate::group) fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
+    pub(in crate::group) fn is_mid_frame(&self) -> bool {
+        self.open.is_some() || !self.partial.is_empty()
     }
 
     /// The chunk that is arriving, and how much of it is still to come.

@@ -3,7 +3,10 @@
 //! A failure goes out on every link, and not only along the tree. So when a failed rank exits, each
 //! of its peers reads the cause before it reads the end of the stream.
 
-use super::link::{Role, State};
+mod loss;
+
+pub(super) use self::loss::Doubt;
+use super::link::Role;
 use super::request::Work;
 use super::wire::{Control, Violation};
 use super::{GroupId, LinkId, Node, RequestId};
@@ -28,7 +31,7 @@ impl Node {
     /// Fails a group on every rank, unless it has failed already.
     pub fn fail(&mut self, group: GroupId, error: Error) {
         if self.groups.contains_key(&group) {
-            self.spread(group, error, None, None);
+            self.spread(group, error, None);
         }
     }
 
@@ -43,9 +46,12 @@ impl Node {
         error: Error,
         dead: Option<u32>,
     ) {
+        if self.table.is_some() {
+            self.note_last_words(from, in_brief(&error));
+        }
         // It may be for a group that we are about to make.
         if self.receiving(group).is_ok_and(|group| group.is_some()) {
-            self.spread(group, error.clone(), dead, Some(from));
+            self.spread(group, error.clone(), dead);
         }
         let nranks = self.table.as_ref().map_or(0, |table| table.nranks());
         if let Some(dead) = dead.filter(|&dead| dead != self.me.id.rank && dead < nranks) {
@@ -53,27 +59,33 @@ impl Node {
         }
     }
 
-    fn spread(&mut self, id: GroupId, error: Error, dead: Option<u32>, from: Option<u32>) {
+    fn spread(&mut self, id: GroupId, error: Error, dead: Option<u32>) {
         let Some(group) = self.groups.get_mut(&id).filter(|group| group.failure.is_none()) else {
             return;
         };
         group.failure = Some(error.clone());
-        self.announce(id, dead, from);
+        self.announce(id, dead);
         self.drop_offers(|group, _| group == id, &error);
         self.clear_group(id, &error);
     }
 
-    fn announce(&mut self, id: GroupId, dead: Option<u32>, from: Option<u32>) {
+    fn announce(&mut self, id: GroupId, dead: Option<u32>) {
         let Some(group) = self.groups.get(&id) else { return };
         let Some(error) = group.failure.clone() else { return };
         let neighbours = group.calls.neighbours.clone();
         let is_member = |rank| match &group.members {
-            Some(members) => members.rank_of(rank).is_some() && Some(rank) != from,
+            Some(members) => members.rank_of(rank).is_some(),
             None => id == GroupId::WORLD,
         };
-        let links = self.links.select(|link| link.role != Role::Stray && is_member(link.peer.rank));
+        let links = self.links.iter().filter(|(_, link)| link.role != Role::Stray);
+        let links: Vec<_> = links.map(|(id, link)| (id, is_member(link.peer.rank))).collect();
+        let aside =
+            self.failure(GroupId::WORLD).is_none().then(|| Control::Aside(in_brief(&error)));
         let fail = Control::Fail { group: id, error, dead };
-        links.into_iter().for_each(|link| self.links.send(link, &fail));
+        for (link, is_member) in links {
+            let news = if is_member { Some(&fail) } else { aside.as_ref() };
+            news.into_iter().for_each(|news| self.links.send(link, news));
+        }
         // A subgroup's tree may not be dialled yet. A new link starts with every failure.
         for neighbour in neighbours.into_iter().filter(|&rank| Some(rank) != dead) {
             self.data_link_to(neighbour);
@@ -127,75 +139,13 @@ impl Node {
     /// Applies to a new group what we learnt before we made it.
     pub(super) fn catch_up_on_failures(&mut self, id: GroupId) {
         if self.failure(id).is_some() {
-            return self.announce(id, None, None);
+            return self.announce(id, None);
         }
         let Ok(members) = self.members(id) else { return };
         let dead = self.dead.iter().find(|(rank, _)| members.rank_of(*rank).is_some());
         if let Some((rank, error)) = dead.cloned() {
-            self.spread(id, error, Some(rank), None);
+            self.spread(id, error, Some(rank));
         }
-    }
-
-    pub(super) fn link_ended(&mut self, id: LinkId, error: Option<Error>) {
-        let Some(link) = self.links.get(id) else { return };
-        let (rank, state, needed) = (link.peer.rank, link.state, link.needed);
-        let says_nothing = link.spare || link.role == Role::Stray || state == State::Finishing;
-        if self.table.is_none() && !says_nothing {
-            return self.join_link_ended(id, error);
-        }
-        self.unlink(id);
-        match (state, error) {
-            _ if says_nothing || self.has_said_goodbye() => {}
-            (State::Dialling, Some(error)) if error.cause == Cause::PeerExited => {
-                self.peer_left(rank, error);
-            }
-            // It may yet dial us.
-            (State::Dialling, _) if !needed => self.peers.entry(rank).or_default().unlinked = false,
-            (_, error) => {
-                let error = self.loss(rank, error);
-                self.bury(rank, error);
-            }
-        }
-    }
-
-    /// The error for a link to `rank` that ended with no goodbye.
-    pub(super) fn loss(&self, rank: u32, error: Option<Error>) -> Error {
-        let (local, peer) = (self.local_party(), self.party(rank));
-        let errno = match error {
-            Some(error) if error.cause != Cause::PeerExited => return error,
-            error => error.and_then(|error| error.evidence.errno),
-        };
-        let when =
-            if self.table.is_some() { "without closing the group" } else { "during the join" };
-        let how = if errno.is_some() { "was reset" } else { "was closed" };
-        let mut error = Error::new(Cause::PeerExited, format!("{peer} exited {when}"))
-            .with_phase(self.phase())
-            .with_note(format!("its connection to {local} {how}, with no goodbye"))
-            .with_likely("it crashed, was killed (by the OOM killer, say), or returned early")
-            .with_advice(format!(
-                "read rank {rank}'s own output and exit status, and dmesg on its host"
-            ))
-            .with_local(local)
-            .with_peer(peer);
-        error.evidence.errno = errno;
-        error
-    }
-
-    /// Fails every group that holds a rank which is dead or out of reach.
-    fn bury(&mut self, rank: u32, error: Error) {
-        if self.peers.get(&rank).is_some_and(|peer| peer.gone.is_some()) {
-            return;
-        }
-        self.dead.push((rank, error.clone()));
-        let holding = self.groups.iter().filter_map(|(&id, group)| {
-            let holds =
-                group.members.as_ref()?.rank_of(rank).is_some() && !group.left.contains(rank);
-            holds.then_some(id)
-        });
-        for id in holding.collect::<Vec<_>>() {
-            self.spread(id, error.clone(), Some(rank), None);
-        }
-        self.peer_left(rank, error);
     }
 
     pub(super) fn handle_violation(&mut self, link: LinkId, violation: Violation) {
@@ -250,8 +200,16 @@ impl Node {
         let error = self.leaver(rank, &self.describe(request));
         match request.work {
             Work::Receive(_) => self.fail_receive(id, error),
-            _ => self.fail(group, error),
+            _ => {
+                // The root of a broadcast does not wait, so it may have left after another call.
+                self.check_early_frames(id);
+                self.fail(group, error);
+            }
         }
         true
     }
+}
+
+fn in_brief(error: &Error) -> String {
+    format!("{} [{}]", error.summary, error.cause)
 }

@@ -1,0 +1,126 @@
+//! What the end of a link says about the rank at its other end.
+
+use std::time::{Duration, Instant};
+
+use crate::group::link::{Role, State};
+use crate::group::{Answer, GroupId, LinkId, Node};
+use crate::{Cause, Error};
+
+/// How long the tree may take to explain an end that could be an echo.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(200);
+
+/// A rank whose link ended before it could say why. It may have left while we dialled it, or have
+/// failed with the cause stuck behind a large message.
+pub(in crate::group) struct Doubt {
+    rank: u32,
+    pub until: Instant,
+    error: Error,
+}
+
+impl Node {
+    pub(in crate::group) fn link_ended(&mut self, id: LinkId, error: Option<Error>) {
+        let Some(link) = self.links.get(id) else { return };
+        let (rank, state, needed) = (link.peer.rank, link.state, link.needed);
+        // When both dial at once, the peer may drop a dial that has just got through.
+        let dropped = link.second && !link.decoder.has_begun() && error.is_none();
+        let says_nothing =
+            link.spare || dropped || link.role == Role::Stray || state == State::Finishing;
+        let cut_short = link.role == Role::Direct || link.decoder.is_mid_frame();
+        if self.table.is_none() && !says_nothing {
+            return self.join_link_ended(id, error);
+        }
+        self.unlink(id);
+        match (state, error) {
+            _ if says_nothing || self.has_said_goodbye() => {}
+            (State::Dialling, Some(error)) if error.cause == Cause::PeerExited => {
+                self.peer_left(rank, error);
+            }
+            // It may yet dial us.
+            (State::Dialling, _) if !needed => self.peers.entry(rank).or_default().unlinked = false,
+            (_, error) => {
+                let error = self.loss(rank, error);
+                if cut_short && error.cause == Cause::PeerExited {
+                    self.doubts.push(Doubt { rank, until: self.now + BENEFIT_OF_DOUBT, error });
+                    self.ask(rank);
+                } else {
+                    self.bury(rank, error);
+                }
+            }
+        }
+    }
+
+    /// Takes an answer about a rank, if it was a doubt that asked.
+    pub(in crate::group) fn settle_doubt(&mut self, rank: u32, answer: &Answer) -> bool {
+        let doubted = self.doubts.iter().any(|doubt| doubt.rank == rank);
+        if doubted && matches!(answer, Answer::Left) && !self.is_gone(rank) {
+            self.peer_said_goodbye(rank);
+        }
+        doubted
+    }
+
+    pub(in crate::group) fn expire_doubts(&mut self) {
+        let now = self.now;
+        let due: Vec<Doubt> = self.doubts.extract_if(.., |doubt| doubt.until <= now).collect();
+        due.into_iter().for_each(|doubt| self.bury(doubt.rank, doubt.error));
+    }
+
+    /// The error for a link to `rank` that ended with no goodbye.
+    pub(in crate::group) fn loss(&self, rank: u32, error: Option<Error>) -> Error {
+        let (local, peer) = (self.local_party(), self.party(rank));
+        let errno = match error {
+            Some(error) if error.cause != Cause::PeerExited => return error,
+            error => error.and_then(|error| error.evidence.errno),
+        };
+        let when =
+            if self.table.is_some() { "without closing the group" } else { "during the join" };
+        let how = if errno.is_some() { "was reset" } else { "was closed" };
+        let mut likely =
+            "it crashed, was killed (by the OOM killer, say), or returned early".to_owned();
+        if errno.is_some() && peer.host != local.host {
+            likely += "; if it did not, a firewall or NAT on the way reset the connection";
+        }
+        let mut error = Error::new(Cause::PeerExited, format!("{peer} exited {when}"))
+            .with_phase(self.phase())
+            .with_note(format!("its connection to {local} {how}, with no goodbye"))
+            .with_likely(likely)
+            .with_advice(format!(
+                "read rank {rank}'s own output and exit status, and dmesg on its host"
+            ))
+            .with_local(local)
+            .with_peer(peer);
+        error.evidence.errno = errno;
+        self.add_last_words(rank, error)
+    }
+
+    /// Adds the failure that a rank last told us of, which may be why it has gone.
+    pub(in crate::group) fn add_last_words(&self, rank: u32, error: Error) -> Error {
+        let Some((when, words)) = self.peers.get(&rank).and_then(|p| p.last_words.as_deref())
+        else {
+            return error;
+        };
+        let ago = (self.now - *when).as_secs_f64();
+        error.with_note(format!("{ago:.1} s earlier, a group of rank {rank} had failed: {words}"))
+    }
+
+    pub(in crate::group) fn note_last_words(&mut self, rank: u32, words: String) {
+        self.peers.entry(rank).or_default().last_words = Some(Box::new((self.now, words)));
+    }
+
+    /// Fails every group that holds a rank which is dead or out of reach.
+    pub(super) fn bury(&mut self, rank: u32, error: Error) {
+        if self.is_gone(rank) {
+            return;
+        }
+        self.dead.push((rank, error.clone()));
+        let holding = self.groups.iter().filter_map(|(&id, group)| {
+            let holds =
+                group.members.as_ref()?.rank_of(rank).is_some() && !group.left.contains(rank);
+            holds.then_some(id)
+        });
+        let mut holding: Vec<GroupId> = holding.collect();
+        // Every link hears of the world's failure, and then needs no aside about the others.
+        holding.sort_unstable_by_key(|&id| id != GroupId::WORLD);
+        holding.into_iter().for_each(|id| self.spread(id, error.clone(), Some(rank)));
+        self.peer_left(rank, error);
+    }
+}

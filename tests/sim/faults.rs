@@ -1,0 +1,161 @@
+//! Whatever goes wrong, and whenever, every rank ends with the right bytes or a true cause.
+
+use std::collections::HashMap;
+
+use rankwire_proto::error::Phase;
+use rankwire_proto::{Cause, Result};
+use rankwire_tests::sim::{Fault, Group, Scenario, Step, Trial};
+
+use crate::{MS, SECOND, assert_all_fail, blocks, failure, seeds};
+
+/// Calls for a second.
+async fn keep_calling(world: Group) -> Result<()> {
+    for _ in 0..10 {
+        world.barrier().await?;
+        world.sleep(100 * MS).await;
+    }
+    Ok(())
+}
+
+#[test]
+fn one_or_two_faults_at_random_moments() {
+    let all = seeds(10_000);
+    let mut seen = HashMap::<_, u32>::new();
+    for seed in all.clone() {
+        let trial = Trial::new(seed);
+        let run = trial.run();
+        let untrue = trial.judge(&run);
+        assert_eq!(untrue, None, "this process's error is untrue, in {trial:?}\n{run}");
+        if let Some(error) = run.survivors().find_map(|(_, ending)| ending.error.as_ref()) {
+            *seen.entry((error.cause, error.phase)).or_default() += 1;
+        }
+    }
+    // The faults must land everywhere, or the runs prove little.
+    let (join, call, dial) = (Some(Phase::Join), Some(Phase::Call), Some(Phase::Dial));
+    let expected: [(Cause, &[_]); _] = [
+        (Cause::PeerExited, &[join, call]),
+        (Cause::PeerStalled, &[join, call]),
+        (Cause::Aborted, &[join, call]),
+        (Cause::MissingRanks, &[join]),
+        (Cause::DuplicateRank, &[join]),
+        (Cause::SizeMismatch, &[join]),
+        (Cause::SettingsMismatch, &[join]),
+        (Cause::CallMismatch, &[call]),
+        (Cause::LinkLost, &[dial]),
+        (Cause::NoAnswer, &[dial]),
+    ];
+    for (cause, phases) in expected.into_iter().filter(|_| all.end - all.start >= 10_000) {
+        let often = |phase: &Option<Phase>| seen.get(&(cause, *phase)) >= Some(&20);
+        assert!(phases.iter().all(often), "{cause} is rare in {seen:?}");
+    }
+}
+
+#[test]
+fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
+    let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
+    let mut run = scenario.run(keep_calling);
+    let trial = Trial { scenario, slips: Vec::new(), nranks: 4, ..Trial::new(0) };
+    assert_eq!(trial.judge(&run), None);
+    run.endings[1].error.as_mut().unwrap().ranks = [2].into_iter().collect();
+    assert_eq!(trial.judge(&run), Some(1));
+}
+
+#[test]
+fn any_killed_rank_of_256_is_named_by_all_at_once() {
+    for seed in seeds(12) {
+        // The first seeds kill the top, a leader and a leaf.
+        let victim = [0, 8, 255].get(seed as usize).copied().unwrap_or(seed as usize * 37 % 256);
+        let scenario = match seed {
+            0..3 => Scenario::calm(blocks(32, 8)),
+            _ => Scenario::new(seed, blocks(32, 8)),
+        };
+        let run = scenario.with_fault(150 * MS, Fault::Kill(victim, 0)).run(keep_calling);
+        assert_all_fail(&run, Cause::PeerExited, &victim.to_string(), 250 * MS);
+    }
+}
+
+#[test]
+fn a_stopped_rank_is_named_at_the_deadline_and_in_warnings_before() {
+    for seed in seeds(40) {
+        let victim = seed as usize % 12;
+        let scenario = Scenario::new(seed, blocks(4, 3));
+        let run = scenario.with_fault(50 * MS, Fault::Stop(victim, None)).run(keep_calling);
+        assert_all_fail(&run, Cause::PeerStalled, &victim.to_string(), 22 * SECOND);
+        for (_, ending) in run.survivors() {
+            let named: Vec<_> = ending.warnings.iter().map(|w| w.ranks.to_string()).collect();
+            assert_eq!(named, [victim.to_string()], "{run}");
+        }
+    }
+}
+
+#[test]
+fn a_host_that_drops_off_is_a_lost_link_on_both_sides() {
+    for seed in seeds(40) {
+        let scenario = Scenario::new(seed, blocks(4, 3));
+        let run = scenario.with_fault(50 * MS, Fault::Cut(seed as u32 % 4, None)).run(keep_calling);
+        for ending in &run.endings {
+            assert_eq!(ending.error.as_ref().map(|e| e.cause), Some(Cause::LinkLost), "{run}");
+            assert!((8 * SECOND..10 * SECOND).contains(&ending.finished_at.unwrap()), "{run}");
+        }
+    }
+}
+
+#[test]
+fn a_long_outage_harms_nothing_while_no_call_waits() {
+    let scenario =
+        Scenario::new(1, blocks(3, 2)).with_fault(SECOND, Fault::Cut(1, Some(30 * SECOND)));
+    let run = scenario.run(async |world| {
+        world.sleep(28 * SECOND).await;
+        world.barrier().await
+    });
+    run.assert_ok();
+}
+
+#[test]
+fn a_stop_during_close_is_named_by_those_that_it_holds_up() {
+    let scenario = Scenario::new(1, 0..3).with_fault(10 * MS, Fault::Stop(2, None));
+    let run = scenario.run(async |world| {
+        world.sleep(20 * MS).await;
+        world.send(2, 0, vec![0; 200_000]).await
+    });
+    assert_all_fail(&run, Cause::PeerStalled, "2", SECOND);
+    assert_eq!(run.endings[0].error.as_ref().unwrap().phase, Some(Phase::Close));
+}
+
+#[test]
+fn a_stall_behind_a_receive_from_anyone_names_the_idle_rank() {
+    for seed in seeds(20) {
+        let run = Scenario::new(seed, blocks(3, 2)).run(async |world| {
+            world.sleep(30 * SECOND * u32::from(world.rank() == 3)).await;
+            Step::Gather(4, 8).play(&world, 0).await?;
+            world.barrier().await
+        });
+        assert_all_fail(&run, Cause::PeerStalled, "3", 31 * SECOND);
+    }
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_are_told_of_the_deadlock() {
+    let run = Scenario::new(1, 0..3).run(async |world| {
+        let stalled =
+            failure(world.receive(Some((world.rank() + 1) % 3), 0).await, Cause::PeerStalled);
+        assert!(stalled.to_string().contains("deadlock"), "{stalled}");
+        Ok(())
+    });
+    run.assert_ok();
+}
+
+#[test]
+fn a_rank_that_exits_over_a_subgroup_leaves_its_reason_with_the_rest() {
+    let run = Scenario::calm(0..3).run(async |world| {
+        if world.rank() == 1 {
+            let pair = world.subset(&[1, 2])?;
+            pair.node().abort(pair.id, "out of memory");
+        } else {
+            let error = failure(world.barrier().await, Cause::PeerExited);
+            assert!(error.to_string().contains("out of memory"), "{error}");
+        }
+        Ok(())
+    });
+    run.assert_ok();
+}
