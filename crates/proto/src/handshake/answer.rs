@@ -79,6 +79,14 @@ impl Answering {
         self.greeted.is_some()
     }
 
+    /// Who a valid hello says is calling, unless it is being refused. It may be a recording.
+    pub fn expected_caller(&self) -> Option<Caller> {
+        self.greeted
+            .as_ref()
+            .filter(|greeted| greeted.refusal.is_none())
+            .map(|greeted| greeted.caller)
+    }
+
     /// What has arrived of the current message.
     pub fn received(&self) -> &[u8] {
         &self.received

@@ -1,10 +1,11 @@
 //! A rank's state machine together with its sockets. Nothing here sleeps.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::{
-    Action, Contact, GroupId, LinkId, Machine, Node, PeerId, RequestId, Setup,
+    Action, Contact, GroupId, LinkId, Machine, Node, PeerId, RequestId, Setup, Target,
 };
 use rankwire_proto::{Cause, Error, Result, SocketType};
 use rankwire_socket::{Connection, Event, Events, Poller, random_bytes};
@@ -18,6 +19,10 @@ use super::venue::Venue;
 use crate::Link;
 use crate::wires::Wires;
 
+/// How long a dial gives way to one in the other direction. The proof that it waits for is one hop
+/// away, unless the caller is starved or stopped.
+const GIVE_WAY: Duration = Duration::from_secs(1);
+
 pub(crate) struct Core {
     pub node: Node,
     pub(super) venue: Venue,
@@ -26,6 +31,8 @@ pub(crate) struct Core {
     pub(super) wires: Wires,
     pub(super) listeners: Listeners,
     pub(super) dials: Dials,
+    /// Dials that wait, each until a time, because their peer's dial to us is nearly through.
+    held_dials: VecDeque<(Instant, LinkId, Box<Target>)>,
     pub(super) election: Option<Election>,
     pub(super) services: Services,
     pub(super) journal: Journal,
@@ -69,6 +76,7 @@ impl Core {
             wires: Wires::default(),
             listeners,
             dials: Dials::default(),
+            held_dials: VecDeque::new(),
             election: Some(Election::new(now)),
             services: Services::default(),
             journal: Journal::default(),
@@ -86,7 +94,11 @@ impl Core {
         let unfinished = self.wires.has_unfinished().then_some(self.now);
         let election = self.election.as_ref().map(Election::deadline);
         let sockets = [self.listeners.deadline(), self.dials.deadline(), self.services.deadline()];
-        [self.node.poll_timeout(), unfinished, election].into_iter().chain(sockets).flatten().min()
+        [self.node.poll_timeout(), unfinished, election, self.held_dials.front().map(|held| held.0)]
+            .into_iter()
+            .chain(sockets)
+            .flatten()
+            .min()
     }
 
     /// Acts on `events` and on whatever is due.
@@ -98,6 +110,11 @@ impl Core {
             self.wires.resume(&mut self.node);
             self.advance_election(None);
             self.advance_due_listeners();
+            while let Some((_, link, target)) =
+                self.held_dials.pop_front_if(|held| held.0 <= self.now)
+            {
+                self.start_dial(Purpose::Link(link), *target, SocketType::BOOTSTRAP);
+            }
             self.advance_due_dials();
             self.expire_tickets();
             if self.node.poll_timeout().is_some_and(|due| due <= self.now) {
@@ -143,6 +160,7 @@ impl Core {
     /// Closes every socket.
     pub(super) fn close(&mut self) {
         (self.wires, self.listeners, self.dials, self.election) = Default::default();
+        self.held_dials.clear();
         self.close_services();
     }
 
@@ -164,11 +182,15 @@ impl Core {
     fn carry_out_actions(&mut self) {
         while let Some(action) = self.node.poll_action() {
             match action {
+                Action::Dial(link, target) if self.is_calling_us(&target) => {
+                    self.held_dials.push_back((self.now + GIVE_WAY, link, target));
+                }
                 Action::Dial(link, target) => {
                     self.start_dial(Purpose::Link(link), *target, SocketType::BOOTSTRAP)
                 }
                 Action::Close(link) => {
                     self.wires.remove(link);
+                    self.held_dials.retain(|held| held.1 != link);
                     self.cancel_dial(link);
                 }
                 Action::StopListening => self.listeners.close_host_name(),

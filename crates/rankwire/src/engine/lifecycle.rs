@@ -1,19 +1,18 @@
 //! How an engine starts, and how it ends: by a join that fails, or by its last group closing.
 
-use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rankwire_proto::group::{GroupId, RequestId};
 use rankwire_proto::{Cause, Error, Result};
-use rankwire_socket::{Events, Generation, Poller, Waker};
+use rankwire_socket::{Events, Generation, Waker};
 
 use super::core::{Core, Key};
 use super::venue::{RootPlace, Venue};
 use super::{EVENTS_PER_WAIT, Engine, Locked, Patience, Standby, State};
 use crate::root::Root;
-use crate::{Settings, UniqueId, thread};
+use crate::{Settings, UniqueId};
 
 /// How long a rank that is going waits for callers that are mid-handshake, to tell them why.
 const PENDING_CALLERS: Duration = Duration::from_millis(50);
@@ -58,21 +57,6 @@ impl Engine {
         locked.advance_election(None);
         drop(locked);
         Ok((engine, join))
-    }
-
-    /// Has a thread drive the sockets between calls, from now on.
-    pub(crate) fn start_standby(self: &Arc<Self>) -> Result<()> {
-        let mut locked = self.lock()?;
-        if locked.state.standby.is_none() {
-            let poller = Poller::new()?;
-            poller.watch(self.poller.as_fd(), 0)?;
-            let (engine, outer) = (self.clone(), poller.clone());
-            let thread = thread::spawn("rankwire", move || engine.run_standby(&outer))?;
-            locked.state.standby = Some(Standby { poller, thread, wakes: None });
-            let is_free = locked.state.events.is_some();
-            locked.set_standby(is_free)?;
-        }
-        Ok(())
     }
 
     /// Counts a new `Group`.
@@ -160,20 +144,9 @@ impl Locked<'_> {
         self.close();
         self.wake_all();
         let (standby, root) = (self.state.standby.take(), self.state.root.take());
-        let engine = self.engine;
         drop(self);
         drop(root);
-        if let Some(Standby { poller, thread, .. }) = standby {
-            // A waker of its own, as another thread may take an event from the engine's poller.
-            if let Ok(waker) = Waker::new(&poller, 1) {
-                waker.wake();
-                if thread.thread().id() != std::thread::current().id() {
-                    let _ = thread.join();
-                }
-            } else {
-                engine.waker.wake();
-            }
-        }
+        standby.into_iter().for_each(Standby::stop);
     }
 }
 

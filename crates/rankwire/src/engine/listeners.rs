@@ -21,6 +21,7 @@ pub(super) struct Listeners {
     open: Slab<Listener>,
     /// The name that this host's ranks meet at, while we lead a join.
     host_name: Option<usize>,
+    unix: usize,
     tcp: Option<usize>,
     device: Option<usize>,
     /// The ports opened since, each with when.
@@ -33,7 +34,8 @@ impl Listeners {
     pub(super) fn open(venue: &Venue, me: PeerId, poller: &Poller) -> Result<Self> {
         let options = venue.listen_options(me);
         let mut listeners = Self::default();
-        listeners.add(Listener::bind_unix(&venue.rank_name(me), &options)?, poller)?;
+        listeners.unix =
+            listeners.add(Listener::bind_unix(&venue.rank_name(me), &options)?, poller)?;
         if let Some(bind) = venue.bind() {
             listeners.tcp = Some(listeners.add(Listener::bind(&bind, &options)?, poller)?);
         }
@@ -75,6 +77,20 @@ impl Listeners {
 }
 
 impl Core {
+    /// Whether the rank that we are about to dial is part-way through dialling us.
+    pub(super) fn is_calling_us(&mut self, target: &Target) -> bool {
+        let (peer, index) = match target {
+            Target::Root => return false,
+            Target::Local(peer) => (peer.id, Some(self.listeners.unix)),
+            Target::Remote(peer) => (peer.id, self.listeners.device.or(self.listeners.tcp)),
+        };
+        let Some(index) = index else { return false };
+        self.listeners.open[index].accept_now(self.now);
+        let expected = self.listeners.open[index].expects(peer.into(), SocketType::BOOTSTRAP);
+        self.advance_listener(index, None);
+        expected
+    }
+
     pub(super) fn advance_due_listeners(&mut self) {
         let due = self
             .listeners

@@ -1,9 +1,7 @@
 //! Runs one rank of one join on real sockets, for any number of threads.
 //!
 //! A thread that waits in a call drives the sockets itself, so no hand-off lies on the hot path.
-//! Other callers park meanwhile. Between calls a standby thread drives them. It sleeps on a second
-//! poller that watches the first, and a caller takes over by switching that watch off, which wakes
-//! nobody.
+//! Other callers park meanwhile. Between calls the standby thread drives them.
 
 mod core;
 mod dials;
@@ -12,10 +10,10 @@ mod journal;
 mod lifecycle;
 mod listeners;
 mod services;
+mod standby;
 mod venue;
 
 use std::ops::{Deref, DerefMut};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -24,8 +22,9 @@ use rankwire_proto::{Error, Result};
 use rankwire_socket::{Cancel, Events, Generation, Poller, Waker};
 
 pub(crate) use self::core::Core;
+use self::standby::Standby;
+use crate::Settings;
 use crate::root::Root;
-use crate::{Settings, sys};
 
 const EVENTS_PER_WAIT: usize = 128;
 
@@ -53,13 +52,6 @@ struct State {
     closed: bool,
 }
 
-struct Standby {
-    poller: Poller,
-    thread: JoinHandle<()>,
-    /// When it wakes by itself.
-    wakes: Option<Instant>,
-}
-
 /// The engine's lock. Giving it up writes what was queued, and wakes whoever needs to know.
 pub(crate) struct Locked<'a> {
     engine: &'a Engine,
@@ -70,7 +62,7 @@ pub(crate) struct Locked<'a> {
     lent_to: Option<RequestId>,
 }
 
-/// How long a wait may last, and whether the cancel flag ends it.
+/// How long a wait may last.
 #[derive(Clone, Copy)]
 pub(crate) enum Patience {
     /// Until the request's own deadline.
@@ -112,25 +104,6 @@ impl Engine {
         };
         locked.lent_to = None;
         result
-    }
-
-    fn run_standby(&self, outer: &Poller) {
-        let mut own_events = Events::with_capacity(1);
-        let mut timeout = None;
-        while outer.wait(&mut own_events, timeout).is_ok() {
-            let Ok(mut locked) = self.lock() else { return };
-            if locked.state.standby.is_none() {
-                return;
-            }
-            // A caller that drives the sockets wakes us as it leaves, if there is need.
-            let is_free = locked.state.events.is_some();
-            if is_free && locked.poll_once().is_err() {
-                return;
-            }
-            let wakes = locked.deadline().filter(|_| is_free);
-            locked.state.standby.iter_mut().for_each(|standby| standby.wakes = wakes);
-            timeout = wakes.map(|wakes| wakes.saturating_duration_since(locked.now));
-        }
     }
 }
 
@@ -211,7 +184,7 @@ impl Locked<'_> {
 
     fn take_over(&mut self) -> Result<()> {
         if self.events.is_none() && self.state.events.is_some() {
-            self.set_standby(false)?;
+            self.take_from_standby()?;
             self.events = self.state.events.take();
         }
         Ok(())
@@ -254,13 +227,6 @@ impl Locked<'_> {
         }
     }
 
-    fn set_standby(&mut self, on: bool) -> Result<()> {
-        match &self.state.standby {
-            Some(standby) => sys::set_nested_interest(&standby.poller, &self.engine.poller, on),
-            None => Ok(()),
-        }
-    }
-
     /// Has every parked thread and the driver look at their waits again.
     pub(crate) fn wake_all(&mut self) {
         self.services.any_ended = true;
@@ -275,21 +241,11 @@ impl Drop for Locked<'_> {
         self.announce();
         if let Some(events) = self.events.take() {
             self.state.events = Some(events);
-            self.set_standby(true).unwrap_or_else(|error| self.journal.warn(error));
             if self.state.parked > 0 {
                 self.engine.changed.notify_all();
             }
         }
-        let (deadline, is_free) = (self.deadline(), self.state.events.is_some());
-        // Only the standby thread moves `wakes`, as the next caller may swallow this wake.
-        if self
-            .state
-            .standby
-            .as_ref()
-            .is_some_and(|standby| is_free && is_sooner(deadline, standby.wakes))
-        {
-            self.engine.waker.wake();
-        }
+        self.hand_to_standby();
         let entries = self.journal.take_unlogged();
         if !entries.is_empty() {
             MutexGuard::unlocked(&mut self.state, || journal::log(entries));

@@ -16,7 +16,7 @@ use std::{fmt, io};
 use rankwire_proto::error::Phase;
 use rankwire_proto::handshake::Admission;
 use rankwire_proto::judge::ListenerReport;
-use rankwire_proto::{Cause, Endpoint, Error, Result};
+use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType};
 use socket2::{Domain, SockRef, Type};
 
 use self::bind::BACKLOG;
@@ -204,6 +204,19 @@ impl Listener {
     /// Such a caller may already count itself connected. Strangers do not count.
     pub fn has_pending(&self) -> bool {
         self.pending.any_greeted() || !self.admitted.is_empty()
+    }
+
+    /// Whether this caller has been answered and only owes its proof, so that dialling it now would
+    /// make a second connection. It is a hint: the hello may be a recording.
+    pub fn expects(&self, caller: u64, socket_type: SocketType) -> bool {
+        self.pending
+            .expected_callers()
+            .any(|known| (known.id, known.socket_type) == (caller, socket_type))
+    }
+
+    /// Takes in the callers that are queued, without waiting for their event.
+    pub fn accept_now(&mut self, now: Instant) {
+        self.accept_queued(now);
     }
 
     /// The TCP address that it is bound to.

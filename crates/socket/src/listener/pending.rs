@@ -121,6 +121,12 @@ impl PendingSet {
         !self.greeted.is_empty()
     }
 
+    pub(super) fn expected_callers(&self) -> impl Iterator<Item = Caller> {
+        self.greeted
+            .values()
+            .filter_map(|&slot| self.slots[slot.into()].handshake.expected_caller())
+    }
+
     pub(super) fn next_slot(&self) -> u16 {
         self.slots.vacant_key() as u16
     }

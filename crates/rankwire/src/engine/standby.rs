@@ -1,0 +1,127 @@
+//! The thread that drives the sockets between calls.
+//!
+//! It sleeps on a second poller that watches the engine's. A caller takes over by switching that
+//! watch off, which wakes nobody. But where calls follow each other closely, replies land in the gaps
+//! between them, and each would wake this thread for nothing. It then drops the watch and naps.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rankwire_proto::Result;
+use rankwire_socket::{Events, Poller, Waker};
+
+use super::{Engine, Locked, is_sooner};
+use crate::{sys, thread};
+
+/// The longest that the sockets go unattended after a burst of calls.
+const NAP: Duration = Duration::from_millis(2);
+/// Calls that come this close together, on average, are a burst.
+const BURST_GAP: Duration = Duration::from_micros(250);
+const BURST_CALLS: u32 = 4;
+
+pub(super) struct Standby {
+    poller: Poller,
+    engine_waker: Waker,
+    thread: JoinHandle<()>,
+    watching: bool,
+    napping: bool,
+    /// When it wakes by itself.
+    wakes: Option<Instant>,
+    /// When it last woke, and how many calls there have been since.
+    woke: Instant,
+    calls: u32,
+}
+
+impl Standby {
+    fn watch(&mut self, engine: &Engine, on: bool) -> Result<()> {
+        if self.watching != on {
+            sys::set_nested_interest(&self.poller, &engine.poller, on)?;
+            self.watching = on;
+        }
+        Ok(())
+    }
+
+    /// Ends the thread, which has been taken out of its engine.
+    pub(super) fn stop(self) {
+        // A waker of its own, since another thread may take an event from the engine's poller.
+        let Ok(waker) = Waker::new(&self.poller, 1) else { return self.engine_waker.wake() };
+        waker.wake();
+        if self.thread.thread().id() != std::thread::current().id() {
+            let _ = self.thread.join();
+        }
+    }
+}
+
+impl Engine {
+    /// Has a thread drive the sockets between calls, from now on.
+    pub(crate) fn start_standby(self: &Arc<Self>) -> Result<()> {
+        let mut locked = self.lock()?;
+        if locked.state.standby.is_none() {
+            let poller = Poller::new()?;
+            poller.watch(self.poller.as_fd(), 0)?;
+            let (engine, outer) = (self.clone(), poller.clone());
+            locked.state.standby = Some(Standby {
+                poller,
+                engine_waker: self.waker.clone(),
+                thread: thread::spawn("rankwire", move || engine.stand_by(&outer))?,
+                watching: false,
+                napping: false,
+                wakes: None,
+                woke: locked.now,
+                calls: 0,
+            });
+        }
+        Ok(())
+    }
+
+    fn stand_by(&self, outer: &Poller) {
+        let (mut events, mut timeout) = (Events::with_capacity(1), None);
+        while outer.wait(&mut events, timeout).is_ok() {
+            let Ok(mut locked) = self.lock() else { return };
+            let Some(wakes) = locked.take_standby_turn() else { return };
+            timeout = wakes.map(|wakes| wakes.saturating_duration_since(locked.now));
+        }
+    }
+}
+
+impl Locked<'_> {
+    /// Returns when to wake next, or `None` if the thread is to end.
+    fn take_standby_turn(&mut self) -> Option<Option<Instant>> {
+        let (now, engine, is_free) = (self.now, self.engine, self.state.events.is_some());
+        let standby = self.state.standby.as_mut()?;
+        let (calls, slept) = (std::mem::take(&mut standby.calls), now - standby.woke);
+        let napping = calls >= BURST_CALLS && slept <= BURST_GAP * calls;
+        (standby.woke, standby.napping) = (now, napping);
+        standby.watch(engine, is_free && !napping).ok()?;
+        // A caller that drives the sockets wakes us as it leaves, if there is need.
+        if is_free {
+            self.poll_once().ok()?;
+        }
+        let deadline = self.deadline().filter(|_| is_free);
+        let wakes = super::earliest(deadline, napping.then(|| now + NAP));
+        self.state.standby.as_mut()?.wakes = wakes;
+        Some(wakes)
+    }
+
+    pub(super) fn take_from_standby(&mut self) -> Result<()> {
+        let engine = self.engine;
+        self.state.standby.as_mut().map_or(Ok(()), |standby| standby.watch(engine, false))
+    }
+
+    /// Called as the lock is given up.
+    pub(super) fn hand_to_standby(&mut self) {
+        let (engine, state) = (self.engine, &mut *self.state);
+        let Some(standby) = &mut state.standby else { return };
+        standby.calls = standby.calls.saturating_add(1);
+        if standby.napping || state.events.is_none() {
+            return;
+        }
+        standby.watch(engine, true).unwrap_or_else(|error| state.core.journal.warn(error));
+        // Only the thread itself moves `wakes`, as the next caller may swallow this wake.
+        if is_sooner(state.core.deadline(), standby.wakes) {
+            engine.waker.wake();
+        }
+    }
+}
