@@ -20,17 +20,19 @@ fn assert_told(outcome: &Outcome, texts: &[&str]) {
     assert!(texts.iter().all(|text| outcome.stderr.contains(text)), "{outcome:?}");
 }
 
-/// Two hosts, and on the first a stand-in for ssh that enters the second with a bare environment.
+/// Two hosts, and a stand-in for ssh that enters the second with a bare environment.
 fn two_hosts() -> Vec<Host> {
     let hosts = Lab::new().cluster(2);
     // The lab ends this process, which is there to be entered.
     let anchor = hosts[1].sh("setsid sleep 1000 >/dev/null 2>&1 & echo $!");
     let script = format!(
         "#!/bin/sh\nwhile [ \"$1\" != node1 ]; do shift; done; shift\n\
-         exec nsenter -nmu -t {} env -i PATH=\"$PATH\" HOME=\"$HOME\" sh -c \"$*\"\n",
+         exec nsenter -n -m -u -t {} env -i PATH=\"$PATH\" HOME=\"$HOME\" sh -c \"$*\"\n",
         anchor.trim()
     );
-    hosts[0].write("/etc/remote-shell", script).sh("chmod +x /etc/remote-shell");
+    for host in &hosts {
+        host.write("/etc/remote-shell", &script).sh("chmod +x /etc/remote-shell");
+    }
     hosts
 }
 

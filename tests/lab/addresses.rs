@@ -134,6 +134,22 @@ fn bridges_veths_and_dead_nics_do_not_get_in_the_way() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_prefix_may_also_match_a_nic_that_leads_nowhere() {
+    let lab = Lab::new();
+    let switch = lab.switch();
+    let hosts = hosts(&lab, |host, n| {
+        host.add_nic("eth0", &lab.switch(), &[&format!("10.8.0.{n}/24")]);
+        host.add_nic("eth1", &switch, &[&format!("10.0.0.{n}/24")]);
+        host.write("/etc/hosts", "10.0.0.1 head\n");
+    });
+    for root in ["10.0.0.1:29500", "head:29500"] {
+        let ranks = check(&hosts, root, &[("NCCL_SOCKET_IFNAME", "eth")]);
+        assert_eq!(paths(&ranks), ["eth1 10.0.0.1", "eth1 10.0.0.2", "eth1 10.0.0.3"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_root_may_be_behind_a_router() {
     let lab = Lab::new();
     let router = lab.router("router");
@@ -176,18 +192,22 @@ fn hosts_with_both_families_serve_those_with_one() {
         host.write("/etc/hosts", "10.0.0.1 head\nfd00::1 head\n");
     });
     check(&hosts, "head:29500", &[]);
+    hosts[2].write("/etc/hosts", "10.0.0.1 head\n");
+    check(&hosts, "head:29500", &[]);
     check(&hosts, "head:29500", &[("NCCL_SOCKET_IFNAME", "eth0")]);
     join_by_id(&hosts);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn the_roots_own_host_may_map_its_name_to_loopback() {
+fn the_roots_own_host_may_map_its_name_to_loopback_or_to_nothing() {
     let hosts = Lab::new().cluster(3);
     hosts[0].write("/etc/hosts", "127.0.1.1 node0\n");
     for root in ["node0:29500", "node0"] {
         assert_eq!(paths(&check(&hosts, root, &[])[..2]), ["eth0 10.0.0.1"]);
     }
+    hosts[0].write("/etc/hosts", "");
+    check(&hosts, "node0:29500", &[]);
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! Bytes use the NIC that was named, even where the routing table prefers another.
 
+use std::thread;
+use std::time::Duration;
+
 use rankwire_tests::{Host, Job, Lab, Outcome};
 
 use crate::addresses::paths;
@@ -70,17 +73,26 @@ fn where_strict_filtering_forbids_that_the_job_runs_and_shows_the_route() {
     assert!(paths(&ranks).iter().all(|path| path.starts_with("slow")), "{ranks:?}");
 }
 
-/// Here a plain connect works only from the host whose route is wrong.
+/// Here the fast addresses can be dialled only from the host whose route is wrong.
 #[test]
 #[ignore = "needs root"]
-fn with_one_wrong_route_and_strict_filtering_we_get_as_far_as_a_plain_connect() {
-    let lucky = hosts(&[2], "1");
-    let ranks = job(&lucky, "10.10.0.1", 10).run_ok();
-    assert_carried_by(&lucky, "slow", "fast");
-    assert!(!mismatches(&ranks).is_empty(), "{ranks:?}");
-
+fn with_one_wrong_route_and_strict_filtering_a_job_runs_if_its_root_can_be_reached() {
+    for (misrouted, root) in [(2, "10.10.0.1"), (2, "10.1.0.1"), (1, "10.1.0.1"), (2, "head")] {
+        for late in [0, 1] {
+            let hosts = hosts(&[misrouted], "1");
+            hosts.iter().for_each(|host| _ = host.write("/etc/hosts", "10.10.0.1 head\n"));
+            // The order of arrival decides who dials whom.
+            let job = job(&hosts, root, 10);
+            let early = job.ranks[1 - late].spawn();
+            thread::sleep(Duration::from_millis(50));
+            let ranks = [job.ranks[late].run(), early.wait()];
+            ranks.iter().for_each(|rank| _ = rank.assert_ok());
+            assert_carried_by(&hosts, "slow", "fast");
+            assert!(!mismatches(&ranks).is_empty(), "{ranks:?}");
+        }
+    }
     let ranks = job(&hosts(&[1], "1"), "10.10.0.1", 1).run();
-    ranks[1].assert_cause("no-answer").assert_mentions("10.10.0.1:29500");
+    assert!(!ranks[1].assert_mentions("10.10.0.1:29500").status.success());
 }
 
 #[test]

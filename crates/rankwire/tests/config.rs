@@ -215,9 +215,10 @@ fn a_port_is_used_as_written_or_else_derived() {
     let ports = root(&torch, 8).ports;
     assert!(ports.len() == 4 && ports.iter().all(|port| (1024..30000).contains(port)));
     assert_ne!(ports, root(&torch.replace("29500", "29501"), 8).ports);
-    let mut ports = root(&format!("{torch} RANKWIRE_PORT_RANGE=29499-29501"), 8).ports;
-    ports.sort_unstable();
-    assert_eq!(ports, [29499, 29501]);
+    for low in [29499, 29500] {
+        let ports = root(&format!("{torch} RANKWIRE_PORT_RANGE={low}-{}", low + 1), 8).ports;
+        assert!(ports == [29499] || ports == [29501], "{ports:?}");
+    }
 }
 
 #[test]

@@ -7,8 +7,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rankwire::{Cause, Error, Group, Result};
 
 /// The join, and those of [`run`].
-const STEPS: u64 = 5;
+const STEPS: u64 = 6;
 const MESSAGE_BYTES: usize = 1024;
+const PAIR_BYTES: usize = 8;
 const HOLD_PERIOD: Duration = Duration::from_millis(100);
 
 /// Each step's name, and how long it took on this rank.
@@ -70,6 +71,15 @@ pub(super) fn run(group: &Group, bytes: usize, steps: &mut Steps) -> Result<()> 
     }
     drop(all);
 
+    let pair = |from: u32, to: u32| -> [u8; PAIR_BYTES] {
+        (u64::from(from) << 32 | u64::from(to)).to_le_bytes()
+    };
+    let mut pairs: Vec<u8> = (0..nranks).flat_map(|to| pair(rank, to)).collect();
+    steps.time("alltoall", || group.alltoall(&mut pairs))?;
+    for (received, from) in pairs.chunks(PAIR_BYTES).zip(0..) {
+        verify("alltoall", from, received, &pair(from, rank))?;
+    }
+
     let (next, previous) = ((rank + 1) % nranks, (rank + last) % nranks);
     steps.time("neighbours", || {
         for (tag, to, from) in [(0, next, previous), (1, previous, next)] {
@@ -106,15 +116,16 @@ impl Pattern {
     }
 
     fn verify(&self, what: &str, from: u32, received: &[u8]) -> Result<()> {
-        if received == self.of(from, received.len()) {
-            return Ok(());
-        }
-        Err(Error::new(
-            Cause::System,
-            format!("the {what} from rank {from} arrived with wrong bytes"),
-        )
-        .with_likely("a NIC, a driver or a middlebox corrupts data that TCP's checksum lets pass"))
+        verify(what, from, received, self.of(from, received.len()))
     }
+}
+
+fn verify(what: &str, from: u32, received: &[u8], sent: &[u8]) -> Result<()> {
+    if received == sent {
+        return Ok(());
+    }
+    Err(Error::new(Cause::System, format!("the {what} from rank {from} arrived with wrong bytes"))
+        .with_likely("a NIC, a driver or a middlebox corrupts data that TCP's checksum lets pass"))
 }
 
 fn zeroed(bytes: usize) -> Result<Vec<u8>> {

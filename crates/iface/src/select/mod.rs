@@ -71,6 +71,11 @@ impl Selector {
         self.terms.iter().any(|term| !term.excludes)
     }
 
+    /// Whether the value rules some interfaces out.
+    pub fn excludes_interfaces(&self) -> bool {
+        self.terms.iter().any(|term| term.excludes)
+    }
+
     /// A snapshot of this host with all that this value needs: sysfs is read only if some name in
     /// it could be an RDMA device's.
     pub fn read_host(&self) -> io::Result<Host> {

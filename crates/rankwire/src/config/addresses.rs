@@ -30,6 +30,20 @@ pub struct Addresses {
     /// The interfaces that the setting asks for, best first. Traffic belongs on the first. Empty if
     /// the choice was automatic, and so is left to the routing table.
     pub named: Vec<Candidate>,
+    /// Whether the address that reaches the root may be added to the named ones.
+    may_fall_back: bool,
+}
+
+impl Addresses {
+    /// Adds `source`, which is known to reach the root, as the last resort of a named interface.
+    /// Strict `rp_filter` and a wrong route can leave the named address unreachable from one side.
+    pub fn fall_back_on(&mut self, source: IpAddr) {
+        let is_new = !self.advertised.contains(&source);
+        if self.may_fall_back && is_new && !source.is_loopback() && !is_link_local(source) {
+            self.advertised.push(source);
+            self.only = None;
+        }
+    }
 }
 
 impl Settings {
@@ -54,12 +68,27 @@ impl Settings {
                     && self.allows(source)
                     && !source.is_loopback() =>
             {
-                Addresses { advertised: vec![source], only: Some(source), named: Vec::new() }
+                Addresses {
+                    advertised: vec![source],
+                    only: Some(source),
+                    named: Vec::new(),
+                    may_fall_back: false,
+                }
             }
             _ => self.selected_addresses(&peers, &routes)?,
         };
         if !self.values.advertise.is_empty() {
-            addresses = Addresses { advertised: self.advertised()?, only: None, ..addresses };
+            addresses = Addresses {
+                advertised: self.advertised()?,
+                only: None,
+                may_fall_back: false,
+                ..addresses
+            };
+        }
+        if let Some(source) =
+            routes.first().and_then(|route| route.source).filter(|&ip| self.allows(ip))
+        {
+            addresses.fall_back_on(source);
         }
         Ok(addresses)
     }
@@ -138,10 +167,11 @@ impl Settings {
             advertised.push(best.address);
         }
 
-        let only = Some(advertised[0]).filter(|&ip| advertised.len() == 1 && !is_fe80(ip));
         let mut named = selection.selected;
         named.retain(|c| self.values.selector.names_interfaces() && !c.address.is_loopback());
-        Ok(Addresses { advertised, only, named })
+        let may_fall_back = !named.is_empty() && !self.values.selector.excludes_interfaces();
+        let only = Some(advertised[0]).filter(|&ip| advertised.len() == 1 && !is_fe80(ip));
+        Ok(Addresses { advertised, only, named, may_fall_back })
     }
 
     fn advertised(&self) -> Result<Vec<IpAddr>> {

@@ -149,8 +149,10 @@ fn is_another_host(target: &Target) -> bool {
 fn derive_ports(key: &JobKey, store_port: &str, range: RangeInclusive<u16>) -> Vec<u16> {
     let tag = u128::from_le_bytes(key.tag(format!("root port {store_port}").as_bytes()));
     let (first, len) = ((tag % range.len() as u128) as usize, range.len());
+    // Ranks' own listeners keep off these ports, so a small range cannot spare many.
+    let count = (len / 4).clamp(1, DERIVED_COUNT);
     let ports = range.cycle().skip(first).take(len);
-    ports.filter(|&port| len == 1 || store_port.parse() != Ok(port)).take(DERIVED_COUNT).collect()
+    ports.filter(|&port| len == 1 || store_port.parse() != Ok(port)).take(count).collect()
 }
 
 fn refusal(root: Option<&Given>, keyless: bool) -> Error {

@@ -1,9 +1,9 @@
 //! Settings in the terms of the socket core.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use rankwire_iface::{Family, Node};
+use rankwire_iface::{Family, Node, is_link_local};
 use rankwire_proto::{JobKey, Result, SocketType};
 use rankwire_socket::{
     Bind, Credentials, Deadline, DialOptions, ListenOptions, Port, Retry, Target, Tuning,
@@ -91,6 +91,13 @@ impl RootAddress {
         }
     }
 
+    /// What a dial from the root's own host can try instead, if the root listens on all addresses.
+    /// Its address may be a NAT's or a Kubernetes service's, which need not work from behind it.
+    pub fn targets_at_home(&self) -> Vec<Target> {
+        let home = self.ports.iter().map(|&port| Target::tcp((Ipv4Addr::LOCALHOST, port).into()));
+        if self.own_ip().is_some() { Vec::new() } else { home.collect() }
+    }
+
     /// The address with each port, if it is a literal. A name gives none.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         let literal = self.target.ip().and_then(|_| self.target.resolve().ok()?.pop());
@@ -117,10 +124,21 @@ impl Addresses {
 
     /// What a dial from this host to another host's listeners tries, best first.
     pub fn targets(&self, ips: &[IpAddr], port: u16, device_port: Option<u16>) -> Vec<Target> {
-        let to = |ip: &IpAddr, port| Target::tcp(SocketAddr::new(*ip, port));
-        let bound = self.named.first().zip(ips.first()).map(|(nic, ip)| {
-            to(ip, device_port.unwrap_or(port)).via(&nic.name).with_source(nic.address)
+        let to = |ip, port| Target::tcp(SocketAddr::new(ip, port));
+        let plain = ips.iter().map(|&ip| to(ip, port));
+        let Some(nic) = self.named.first() else { return plain.collect() };
+        // The peer lists its named interface's addresses first, and either of us may lack a family.
+        let shared = [Some(nic.address), nic.alternate].into_iter().flatten().filter_map(|own| {
+            Some((ips.iter().position(|ip| ip.is_ipv6() == own.is_ipv6())?, own))
         });
-        bound.into_iter().chain(ips.iter().map(|ip| to(ip, port))).collect()
+        let bound = shared.min().map(|(at, own)| {
+            let target = to(ips[at], device_port.unwrap_or(port)).via(&nic.name);
+            if is_link_local(ips[at]) == is_link_local(own) {
+                target.with_source(own)
+            } else {
+                target
+            }
+        });
+        bound.into_iter().chain(plain).collect()
     }
 }

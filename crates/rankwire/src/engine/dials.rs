@@ -10,6 +10,7 @@ use rankwire_socket::{Connection, Dial, Event, ListenerReport, Target};
 
 use super::core::{Core, Key};
 use super::venue::RootPlace;
+use crate::Link;
 
 /// How often a dial that has not connected is diagnosed, and its rank asked about it.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -221,6 +222,7 @@ impl Core {
 
     fn check_dial(&mut self, purpose: Purpose, dialling: &mut Dialling) {
         let Some(rank) = dialling.peer.as_ref().map(|peer| peer.id.rank) else {
+            self.try_root_at_home(&mut dialling.dial);
             return self.diagnose(purpose, dialling);
         };
         if dialling.dial.awaits_reply() && self.now - dialling.started < SLOW_PEER {
@@ -229,6 +231,15 @@ impl Core {
         self.diagnose(purpose, dialling);
         if dialling.on_tree || dialling.dial.cause(self.now) == Some(Cause::Refused) {
             self.node.ask(rank);
+        }
+    }
+
+    fn try_root_at_home(&self, dial: &mut Dial) {
+        let me = self.node.contact();
+        let is_rank_zero = |link: &Link| link.peer == Some(0) && link.addresses.is_none();
+        if me.id.rank == 0 || self.links().iter().any(is_rank_zero) {
+            let targets = self.venue.root_targets_at_home(&me.host, dial.cause(self.now));
+            targets.into_iter().for_each(|target| dial.add_target(target));
         }
     }
 
@@ -280,7 +291,11 @@ impl Core {
 
     /// Reports what a dial had to work around.
     fn note_detour(&mut self, dialling: &mut Dialling, connection: &Connection) {
-        dialling.dial.take_finding().into_iter().for_each(|finding| self.journal.finding(finding));
+        if let Some(finding) = dialling.dial.take_finding()
+            && !connection.interface().is_some_and(|used| self.venue.is_runner_up(&used))
+        {
+            self.journal.finding(finding);
+        }
         let (Some(peer), Some(address), Some(_)) =
             (&dialling.peer, connection.peer_addr(), dialling.report)
         else {

@@ -2,10 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use rankwire_iface::is_link_local;
+use rankwire_iface::{Host, Node, is_link_local};
 use rankwire_proto::group::{Contact, PeerId};
-use rankwire_proto::{JobKey, Result, SocketType};
-use rankwire_socket::{ANY_ID, Bind, Connection, Credentials, DialOptions, ListenOptions, Target};
+use rankwire_proto::{Cause, JobKey, Result, SocketType};
+use rankwire_socket::{
+    ANY_ID, Bind, Connection, Credentials, DialOptions, ListenOptions, Port, Target,
+};
 
 use crate::config::{Addresses, RootAddress, Setting};
 use crate::{Settings, UniqueId};
@@ -57,7 +59,13 @@ impl Venue {
         };
         let chosen = [Setting::Interfaces, Setting::Advertise, Setting::Family];
         let is_chosen = chosen.into_iter().any(|setting| settings.given(setting).is_some());
-        let addresses = is_chosen.then(|| settings.addresses(&root.addresses())).transpose()?;
+        let mut addresses = is_chosen.then(|| settings.addresses(&root.addresses())).transpose()?;
+        if let Some(addresses) =
+            addresses.as_mut().filter(|a| root.is_name() && !a.named.is_empty())
+        {
+            // Which address reaches the root is not known yet, and it may be needed as a last resort.
+            addresses.only = None;
+        }
         Ok(Self { settings, root, credentials, advice, key, label, same_user, addresses })
     }
 
@@ -98,7 +106,7 @@ impl Venue {
 
     /// Where a rank listens for other hosts, unless there can be none.
     pub(super) fn bind(&self) -> Option<Bind> {
-        let port = self.settings.port();
+        let port = self.port();
         match (&self.root, &self.addresses) {
             (RootPlace::Nowhere, _) => None,
             (RootPlace::Fixed(root), _) if root.target.ip().is_some_and(|ip| ip.is_loopback()) => {
@@ -111,7 +119,25 @@ impl Venue {
 
     /// Where it also listens if an interface is named.
     pub(super) fn device_bind(&self) -> Option<Bind> {
-        self.bind().and(self.addresses.as_ref())?.device_bind(self.settings.port())
+        self.bind().and(self.addresses.as_ref())?.device_bind(self.port())
+    }
+
+    /// A rank on one of the root's ports would keep the root out, or be taken for it.
+    fn port(&self) -> Port {
+        match (self.settings.port(), &self.root) {
+            (Port::Range(range), RootPlace::Fixed(root)) => {
+                Port::RangeExcept(range, root.ports.clone())
+            }
+            (port, _) => port,
+        }
+    }
+
+    /// Whether traffic on `interface` obeys the setting, though that is not its first choice.
+    pub(super) fn is_runner_up(&self, interface: &str) -> bool {
+        self.addresses
+            .iter()
+            .flat_map(|own| own.named.iter().skip(1))
+            .any(|nic| nic.name == interface)
     }
 
     /// What this rank advertises whether or not it leads its host.
@@ -121,25 +147,43 @@ impl Venue {
 
     /// What a leader advertises, now that it has reached the root.
     pub(super) fn leader_addresses(&self, to_root: &Connection) -> Result<Vec<IpAddr>> {
-        let (None, Some(local), Some(root)) =
-            (&self.addresses, to_root.local_addr(), to_root.peer_addr())
-        else {
+        let Some((local, root)) = to_root.local_addr().zip(to_root.peer_addr()) else {
             return Ok(self.own_addresses());
         };
+        if let Some(mut addresses) = self.addresses.clone() {
+            if self.root.is_name() {
+                addresses.fall_back_on(local.ip());
+            }
+            return Ok(addresses.advertised);
+        }
         let mut roots = self.root.addresses();
         roots.dedup_by_key(|address| address.ip());
-        // The address that reached another host is known to work.
-        let source = Some(local.ip())
-            .filter(|&ip| ip != root.ip() && !ip.is_loopback() && !is_link_local(ip));
-        if let (Some(source), ..=1) = (source, roots.len()) {
-            return Ok(vec![source]);
+        // The address that reached the root is known to work, unless the root is on this host.
+        let source = Some(local.ip()).filter(|&ip| !ip.is_loopback() && !is_link_local(ip));
+        match (source, roots.len()) {
+            // Other hosts may have resolved the name in the other family.
+            (Some(source), 0) => Ok([source].into_iter().chain(other_family(source)).collect()),
+            (Some(source), 1) => Ok(vec![source]),
+            _ => {
+                let roots = if roots.len() > 1 { roots } else { vec![root] };
+                let source = source.filter(|&ip| ip != root.ip());
+                let mut advertised = self.settings.addresses(&roots)?.advertised;
+                advertised.retain(|&ip| Some(ip) != source);
+                Ok(source.into_iter().chain(advertised).collect())
+            }
         }
-        let mut advertised = self
-            .settings
-            .addresses(if roots.is_empty() { std::slice::from_ref(&root) } else { &roots })?
-            .advertised;
-        advertised.retain(|&ip| Some(ip) != source);
-        Ok(source.into_iter().chain(advertised).collect())
+    }
+
+    /// What else a dial to the root can try, on rank 0's host. A name that has no address is a
+    /// fault to report, unless it is just this host's own.
+    pub(super) fn root_targets_at_home(&self, own_name: &str, cause: Option<Cause>) -> Vec<Target> {
+        let RootPlace::Fixed(root) = &self.root else { return Vec::new() };
+        match &root.target.node {
+            Node::Name(name) if cause == Some(Cause::NameUnresolved) && name != own_name => {
+                Vec::new()
+            }
+            _ => root.targets_at_home(),
+        }
     }
 
     pub(super) fn root_targets(&self) -> Vec<Target> {
@@ -164,6 +208,10 @@ impl Venue {
 }
 
 impl RootPlace {
+    fn is_name(&self) -> bool {
+        matches!(self, RootPlace::Fixed(root) if root.target.ip().is_none())
+    }
+
     fn addresses(&self) -> Vec<SocketAddr> {
         match self {
             RootPlace::Nowhere => Vec::new(),
@@ -171,4 +219,12 @@ impl RootPlace {
             RootPlace::Fixed(root) => root.addresses(),
         }
     }
+}
+
+/// An address of the other family on the interface that holds `ip`.
+fn other_family(ip: IpAddr) -> Option<IpAddr> {
+    let host = Host::read().ok()?;
+    let usable =
+        host.interface_of(ip)?.addresses.iter().filter(|a| !a.tentative && !is_link_local(a.ip));
+    usable.filter(|a| a.ip.is_ipv6() != ip.is_ipv6()).min_by_key(|a| a.fleeting).map(|a| a.ip)
 }

@@ -44,6 +44,8 @@ pub enum Port {
     Exact(u16),
     /// Any free one of these, outside the NodePort range if that can be done.
     Range(RangeInclusive<u16>),
+    /// As [`Range`](Self::Range), but none of those listed.
+    RangeExcept(RangeInclusive<u16>, Vec<u16>),
     /// The first of these that is free.
     FirstFree(Vec<u16>),
 }
@@ -65,6 +67,9 @@ impl Bind {
             Port::Any | Port::Exact(0) => self.on_any_port(tuning),
             Port::Exact(port) => self.on_exact_port(*port, tuning),
             Port::Range(range) => self.on_first_free(shuffled(range), tuning),
+            Port::RangeExcept(range, except) => {
+                self.on_first_free(shuffled(range).filter(|port| !except.contains(port)), tuning)
+            }
             Port::FirstFree(ports) => self.on_first_free(ports.iter().copied(), tuning),
         };
         opened.map_err(|error| self.diagnose(error))
@@ -145,7 +150,7 @@ impl Bind {
         let mut diagnosed = match (errno(&error), &self.port) {
             (libc::EADDRINUSE, Port::Exact(port @ 1..)) => port_in_use(&place, &[*port]),
             (libc::EADDRINUSE, Port::FirstFree(ports)) => port_in_use(&place, ports),
-            (libc::EADDRINUSE, Port::Range(range)) => {
+            (libc::EADDRINUSE, Port::Range(range) | Port::RangeExcept(range, _)) => {
                 no_port_free(&place, &format!("{}-{}", range.start(), range.end()))
                     .with_advice("widen RANKWIRE_PORT_RANGE: every listener on a host needs a port")
             }
