@@ -38,7 +38,7 @@ mod unique_id;
 mod wires;
 
 pub use config::{Config, Settings};
-pub use group::{Envelope, Group, Link, OwnedBuffer};
+pub use group::{Blocks, Envelope, Group, Link, OwnedBuffer};
 pub use rankwire_iface as iface;
 pub use rankwire_proto::group::limits;
 pub use rankwire_proto::{Cause, Error, JobKey, RankSet, Result, SocketType, error, printable};

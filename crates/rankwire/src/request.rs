@@ -69,6 +69,23 @@ impl<T> Request<T> {
         })
     }
 
+    /// This request, and then the one that `next` starts with its result.
+    pub(crate) fn then<U: 'static>(
+        self,
+        next: impl FnOnce(T) -> Result<Request<U>> + Send + 'static,
+    ) -> Request<U>
+    where
+        T: 'static,
+    {
+        let (mut first, mut second) = (self.map(next), None);
+        Request::new(move |patience| {
+            if second.is_none() {
+                second = first.advance(patience)?;
+            }
+            second.as_mut().map_or(Ok(None), |second| second.advance(patience))
+        })
+    }
+
     pub(crate) fn new(step: impl FnMut(Patience) -> Result<Option<T>> + Send + 'static) -> Self {
         Self { step: Some(Box::new(step)) }
     }

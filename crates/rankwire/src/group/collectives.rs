@@ -40,23 +40,6 @@ impl Group {
         self.collective(Collective::Alltoall, data)
     }
 
-    /// Every rank's `own`, by rank, for when ranks do not know each other's sizes. It makes two
-    /// collectives.
-    pub fn allgather_each(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let rank = self.rank() as usize;
-        let mut sizes = vec![[0; 8]; self.size() as usize];
-        sizes[rank] = (own.len() as u64).to_le_bytes();
-        self.allgather(sizes.as_flattened_mut())?;
-        let sizes: Vec<usize> =
-            sizes.into_iter().map(|size| u64::from_le_bytes(size) as usize).collect();
-        let sum = |sizes: &[usize]| sizes.iter().copied().fold(0, usize::saturating_add);
-        let mut all = rankwire_proto::group::Buffer::zeroed(sum(&sizes))?;
-        all.bytes_mut()[sum(&sizes[..rank])..][..own.len()].copy_from_slice(own);
-        self.allgatherv(all.bytes_mut(), &sizes)?;
-        let mut rest = all.bytes();
-        Ok(sizes.iter().map(|&size| rest.split_off(..size).unwrap_or_default().to_vec()).collect())
-    }
-
     /// Starts [`barrier`](Self::barrier).
     pub fn ibarrier(&self) -> Result<Request<()>> {
         Ok(self.start_collective(Collective::Barrier, [])?.map(|_| Ok(())))

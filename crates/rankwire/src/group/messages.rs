@@ -87,7 +87,7 @@ impl Group {
     }
 }
 
-fn whole_message(outcome: Outcome) -> (u32, Vec<u8>) {
+pub(super) fn whole_message(outcome: Outcome) -> (u32, Vec<u8>) {
     match outcome.buffer {
         Buffer::Owned(message) => (outcome.from, message),
         Buffer::Lent(message) => (outcome.from, message.bytes().to_vec()),

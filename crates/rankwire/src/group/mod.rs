@@ -5,6 +5,7 @@ mod connections;
 mod join;
 mod messages;
 mod subgroups;
+mod unknown_sizes;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use rankwire_proto::{Error, Result};
 pub use self::collectives::OwnedBuffer;
 pub use self::connections::Link;
 pub use self::messages::Envelope;
+pub use self::unknown_sizes::Blocks;
 use crate::engine::Engine;
 use crate::sys::{Slice, call_with};
 use crate::{Request, Settings};

@@ -72,24 +72,9 @@ impl Group {
         }
         let mut ids = vec![[0; UniqueId::LEN]; size as usize];
         id.into_iter().for_each(|id| ids[rank as usize] = *id.as_bytes());
-        let mut sharing = self.iallgather(ids.into_flattened())?;
-        let (settings, mut joining) = (self.settings().clone(), None);
-        Ok(Request::new(move |patience| {
-            let join = match &mut joining {
-                Some(join) => join,
-                None => {
-                    let Some(ids) = sharing.advance(patience)? else { return Ok(None) };
-                    let id = the_one_id(ids.as_chunks().0)?;
-                    joining.insert(Self::start_join(
-                        settings.clone(),
-                        Some(&id),
-                        rank,
-                        nranks,
-                        true,
-                    )?)
-                }
-            };
-            join.advance(patience)
+        let settings = self.settings().clone();
+        Ok(self.iallgather(ids.into_flattened())?.then(move |ids| {
+            Self::start_join(settings, Some(&the_one_id(ids.as_chunks().0)?), rank, nranks, true)
         }))
     }
 }
