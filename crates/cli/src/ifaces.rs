@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use rankwire::config::Setting;
-use rankwire::iface::{Selection, Target, is_link_local, route};
+use rankwire::iface::{Selection, is_link_local, route};
 use rankwire::{Cause, Config, Error, Result};
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ pub(crate) fn run(args: &Args, output: &mut Output) -> Result<()> {
         None => Config::new(),
     };
     let settings = config.load()?;
-    let peer = match settings.written_root().map(resolve).transpose() {
+    let peer = match settings.root_ip() {
         // A root from the environment may simply not be up yet.
         Err(unresolved) if args.peer.is_none() => {
             output.finding(unresolved);
@@ -49,14 +49,6 @@ pub(crate) fn run(args: &Args, output: &mut Output) -> Result<()> {
         return Err(settings.no_interface(&host, &selection));
     }
     Ok(())
-}
-
-fn resolve(target: &Target) -> Result<IpAddr> {
-    let unresolved =
-        |why| Error::new(Cause::NameUnresolved, format!("{target} has no address: {why}"));
-    let addresses = target.resolve().map_err(|error| unresolved(error.to_string()))?;
-    let routed = addresses.iter().find(|address| route(address.ip()).is_ok());
-    routed.or(addresses.first()).map(|a| a.ip()).ok_or_else(|| unresolved("none is listed".into()))
 }
 
 fn show_route(peer: IpAddr, selection: &Selection, is_set: bool, output: &mut Output) {

@@ -17,7 +17,7 @@ use super::{Setting, Settings};
 const MAX_ADVERTISED: usize = 8;
 /// A message lists this many interfaces, and counts the rest.
 const INTERFACES_SHOWN: usize = 12;
-const ADVERTISED_NAME_PATIENCE: Duration = Duration::from_secs(10);
+const NAME_PATIENCE: Duration = Duration::from_secs(10);
 
 /// How other hosts reach this one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +50,20 @@ impl Settings {
     /// Judges every interface of this host, as for a job that has to reach `peer`.
     pub fn select(&self, peer: Option<IpAddr>) -> Result<(Host, Selection)> {
         self.select_by_route(peer.and_then(route_to))
+    }
+
+    /// The address of the [written root](Self::written_root) that a selection should reach.
+    pub fn root_ip(&self) -> Result<Option<IpAddr>> {
+        let Some(root) = self.written_root() else { return Ok(None) };
+        let unresolved =
+            |why| Error::new(Cause::NameUnresolved, format!("{root} has no address: {why}"));
+        let ips =
+            resolve_within(root, NAME_PATIENCE).map_err(|error| unresolved(error.to_string()))?;
+        let routed = ips.iter().find(|&&ip| route(ip).is_ok());
+        routed
+            .or(ips.first())
+            .map(|&ip| Some(ip))
+            .ok_or_else(|| unresolved("none is listed".into()))
     }
 
     /// What this host listens on and advertises. `root` is the root's addresses, or empty if they are
@@ -178,7 +192,7 @@ impl Settings {
         let mut advertised = Vec::new();
         for target in &self.values.advertise {
             let mut why = "only to loopback".to_owned();
-            let resolved = resolve_within(target, ADVERTISED_NAME_PATIENCE);
+            let resolved = resolve_within(target, NAME_PATIENCE);
             let mut ips = resolved.inspect_err(|error| why = error.to_string()).unwrap_or_default();
             ips.retain(|ip| !ip.is_loopback());
             if ips.is_empty() {
