@@ -5,4 +5,5 @@ mod launchers;
 mod nccl_peer;
 mod nccl_selector;
 mod nccl_sockets;
+mod python;
 mod slurm_peer;

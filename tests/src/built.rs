@@ -1,14 +1,17 @@
-//! The command and the C libraries, built from the sources as they are now.
+//! The command, the C libraries and the wheel, built from the sources as they are now.
 //!
 //! Cargo gives a test neither another package's binary nor a C library, so the first call asks it
 //! for them. Tests get the debug build, and benchmarks the release build.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::Value;
+
+const PROFILE: &str = if cfg!(debug_assertions) { "dev" } else { "release" };
 
 static BINARIES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| build("--bins"));
 static LIBRARIES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| build("--lib"));
@@ -28,9 +31,25 @@ pub fn static_library() -> &'static Path {
     find(&LIBRARIES, "librankwire.a")
 }
 
+/// A Python that has the wheel, and the PyTorch of the `python` peer.
+pub fn python() -> &'static Path {
+    static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut wheel = as_if_typed(crate::repository().join("tests/wheel"));
+        let output = wheel.arg(PROFILE).output().expect("tests/wheel starts");
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "tests/wheel failed:\n{log}");
+        crate::repository().join("target/python").join(PROFILE).join("venv/bin/python")
+    });
+    &PYTHON
+}
+
 /// Cargo, at the top of the repository, as if typed there.
 pub fn cargo() -> Command {
-    let mut cargo = Command::new(env!("CARGO"));
+    as_if_typed(env!("CARGO"))
+}
+
+fn as_if_typed(builder: impl AsRef<OsStr>) -> Command {
+    let mut cargo = Command::new(builder);
     cargo.current_dir(crate::repository());
     // Cargo sets these for a running test. Build scripts watch them, and would run again.
     for (name, _) in env::vars_os() {
@@ -44,13 +63,12 @@ pub fn cargo() -> Command {
 }
 
 fn build(targets: &str) -> Vec<PathBuf> {
-    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     let output = cargo()
         .args([
             "build",
             targets,
             "--profile",
-            profile,
+            PROFILE,
             "--message-format",
             "json-render-diagnostics",
         ])

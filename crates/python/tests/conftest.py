@@ -1,0 +1,71 @@
+"""Ranks as threads, and scripts as processes."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import rankwire
+
+SETTINGS = ("RANKWIRE_", "NCCL_", "GLOO_", "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
+for name in [name for name in os.environ if name.startswith(SETTINGS)]:
+    del os.environ[name]
+os.environ.update(NCCL_CONF_FILE=os.devnull, RANKWIRE_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", RANKWIRE_TIMEOUT="30")
+
+
+@pytest.fixture
+def threads():
+    """`threads(n, work)` gives `work(rank)` for each rank."""
+
+    def run(count, work):
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(work, range(count)))
+
+    return run
+
+
+@pytest.fixture
+def job(threads):
+    """`job(n, work)` gives `work(group)` for each rank of a new group."""
+
+    def run(size, work, **options):
+        id = rankwire.unique_id(**options)
+
+        def rank(number):
+            with rankwire.Group.from_id(id, number, size, **options) as group:
+                return work(group)
+
+        return threads(size, rank)
+
+    return run
+
+
+class Script(subprocess.Popen):
+    def __init__(self, code, *args, **env):
+        words = [sys.executable, "-u", "-c", "import rankwire, sys\n" + textwrap.dedent(code), *map(str, args)]
+        pipe = subprocess.PIPE
+        super().__init__(words, env=os.environ | env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+
+    def finish(self, status=0):
+        """What it printed and logged."""
+        out, err = self.communicate(timeout=90)
+        assert self.returncode == status, err
+        return out, err
+
+
+@pytest.fixture
+def script():
+    """`script(code, *args, **env)` starts Python on `code`, with rankwire and sys imported."""
+    started = []
+
+    def start(*args, **env):
+        started.append(Script(*args, **env))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
