@@ -4,25 +4,15 @@
 //! caller delivers them as it waits. For when there is no caller, a short-lived courier thread does.
 #![allow(unsafe_code)]
 
-use std::fmt::Write;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use pyo3::prelude::*;
-use tracing::field::Field;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::filter::dynamic_filter_fn;
-use tracing_subscriber::layer::{Context, Layer};
-use tracing_subscriber::prelude::*;
-
-use crate::error::Outcome;
+use rankwire::log::{self, Level};
 
 /// While the interpreter is kept busy, records past this many are counted and dropped.
 const MAX_QUEUED: usize = 4096;
 
-/// Whether `RANKWIRE_LOG` chooses the records. If not, `LOWEST_LEVEL` does.
-static HAS_FILTER: OnceLock<bool> = OnceLock::new();
-static LOWEST_LEVEL: AtomicI32 = AtomicI32::new(0);
 /// Replaced in a forked child, where its locks may be held by threads that are not there.
 static MAILBOX: AtomicPtr<Mailbox> = AtomicPtr::new((&raw const FIRST_MAILBOX).cast_mut());
 static FIRST_MAILBOX: Mailbox = Mailbox::new();
@@ -40,24 +30,18 @@ struct Queue {
     dropped: usize,
 }
 
-struct ToPython;
-
 /// Starts logging if this is the first use, and takes note of the logger's level.
-pub(crate) fn start(py: Python<'_>) -> Outcome<()> {
-    LOWEST_LEVEL.store(module(py)?.call_method0("lowest_level")?.extract()?, SeqCst);
-    if HAS_FILTER.get().is_none() {
-        let filter = rankwire_cli::log_filter()?;
-        HAS_FILTER.get_or_init(|| {
-            let has_filter = filter.is_some();
-            let wanted = dynamic_filter_fn(move |event, _| match &filter {
-                Some(filter) => filter.would_enable(event.target(), event.level()),
-                None => number(*event.level()) >= LOWEST_LEVEL.load(SeqCst),
-            });
-            // If the command has run in this process, its subscriber stays.
-            let _ = tracing_subscriber::registry().with(ToPython.with_filter(wanted)).try_init();
-            has_filter
-        });
-    }
+pub(crate) fn start(py: Python<'_>) -> PyResult<()> {
+    static START: Once = Once::new();
+    START.call_once(|| {
+        log::set_sink(Some(Box::new(|level, text| mailbox().post(number(level), text.into()))));
+        log::enable();
+    });
+    let lowest: i32 = module(py)?.call_method0("lowest_level")?.extract()?;
+    let levels = [Level::Trace, Level::Debug, Level::Info, Level::Warn];
+    log::set_default_level(
+        levels.into_iter().find(|&level| number(level) >= lowest).unwrap_or(Level::Error),
+    );
     Ok(())
 }
 
@@ -73,9 +57,9 @@ pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
         std::mem::take(&mut *queue)
     };
     if dropped > 0 {
-        records.push((number(Level::WARN), format!("{dropped} more records were dropped")));
+        records.push((number(Level::Warn), format!("{dropped} more records were dropped")));
     }
-    module(py)?.call_method1("emit", (records, HAS_FILTER.get())).map(drop)
+    module(py)?.call_method1("emit", (records, log::has_filter())).map(drop)
 }
 
 /// Delivers what is left, and keeps couriers out of an interpreter that is ending.
@@ -117,19 +101,6 @@ impl Mailbox {
     }
 }
 
-impl<S: Subscriber> Layer<S> for ToPython {
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut message = String::new();
-        event.record(&mut |field: &Field, value: &dyn std::fmt::Debug| {
-            let _ = match field.name() {
-                "message" => write!(message, "{value:?}"),
-                name => write!(message, " {name}={value:?}"),
-            };
-        });
-        mailbox().post(number(*event.metadata().level()), message);
-    }
-}
-
 fn mailbox() -> &'static Mailbox {
     // SAFETY: it points to a static or a leaked mailbox, which nobody borrows mutably.
     unsafe { &*MAILBOX.load(SeqCst) }
@@ -146,10 +117,10 @@ fn module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
 /// The number that `logging` has for `level`.
 fn number(level: Level) -> i32 {
     match level {
-        Level::ERROR => 40,
-        Level::WARN => 30,
-        Level::INFO => 20,
-        Level::DEBUG => 10,
-        Level::TRACE => 5,
+        Level::Error => 40,
+        Level::Warn => 30,
+        Level::Info => 20,
+        Level::Debug => 10,
+        Level::Trace => 5,
     }
 }

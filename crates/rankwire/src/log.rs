@@ -5,7 +5,7 @@
 
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Once, PoisonError, RwLock};
 
 use rankwire_proto::Result;
@@ -19,7 +19,8 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use crate::config::Given;
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
-/// `None` stands for `warn`.
+/// What passes while there is no filter.
+static DEFAULT_LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
 static FILTER: RwLock<Option<Targets>> = RwLock::new(None);
 static SINK: RwLock<Option<Sink>> = RwLock::new(None);
 
@@ -53,6 +54,18 @@ pub fn set_sink(sink: Option<Sink>) {
     *SINK.write().unwrap_or_else(PoisonError::into_inner) = sink;
 }
 
+/// Sets what passes while no config has given a filter. It starts as [`Level::Warn`].
+pub fn set_default_level(level: Level) {
+    if DEFAULT_LEVEL.swap(level as u8, Relaxed) != level as u8 {
+        tracing::callsite::rebuild_interest_cache();
+    }
+}
+
+/// Whether a config has given a filter.
+pub fn has_filter() -> bool {
+    FILTER.read().unwrap_or_else(PoisonError::into_inner).is_some()
+}
+
 pub(crate) fn start(filter: Option<&Given>) -> Result<()> {
     static START: Once = Once::new();
     if !ENABLED.load(Relaxed) {
@@ -84,16 +97,17 @@ struct Logger;
 
 impl Subscriber for Logger {
     fn enabled(&self, event: &Metadata<'_>) -> bool {
-        event.is_event()
+        // `tracing::enabled!` asks with neither an event nor a span.
+        !event.is_span()
             && match &*FILTER.read().unwrap_or_else(PoisonError::into_inner) {
                 Some(filter) => filter.would_enable(event.target(), event.level()),
-                None => *event.level() <= LevelFilter::WARN,
+                None => Level::of(*event.level()) as u8 <= DEFAULT_LEVEL.load(Relaxed),
             }
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        let filter = FILTER.read().unwrap_or_else(PoisonError::into_inner);
-        filter.is_none().then_some(LevelFilter::WARN)
+        let is_quiet = !has_filter() && DEFAULT_LEVEL.load(Relaxed) <= Level::Warn as u8;
+        is_quiet.then_some(LevelFilter::WARN)
     }
 
     fn event(&self, event: &Event<'_>) {
