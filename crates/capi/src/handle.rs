@@ -5,10 +5,13 @@
 use std::any::{Any, type_name};
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use rankwire::{Error, Result};
+
+use crate::error::boundary;
 
 /// Addresses this low are never mapped, so a caller that reads through a handle faults at once.
 const FIRST: usize = 0x100;
@@ -24,6 +27,31 @@ thread_local! {
 struct Table {
     objects: BTreeMap<usize, Arc<dyn Any + Send + Sync>>,
     next: usize,
+}
+
+/// An object that calls take turns at, and that one of them may take away.
+pub(crate) struct Slot<T>(Mutex<Option<T>>);
+
+impl<T> Slot<T> {
+    pub(crate) fn new(object: T) -> Self {
+        Self(Mutex::new(Some(object)))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Option<T>> {
+        lock(&self.0)
+    }
+
+    pub(crate) fn with<R>(&self, call: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
+        call(self.lock().as_mut().ok_or_else(gone)?)
+    }
+
+    pub(crate) fn take(&self) -> Result<T> {
+        self.lock().take().ok_or_else(gone)
+    }
+}
+
+pub(crate) fn gone() -> Error {
+    Error::invalid("another thread has given this handle's object away")
 }
 
 /// Gives `object` to the caller.
@@ -56,6 +84,11 @@ pub(crate) fn take<T: Any + Send + Sync>(handle: *const T) -> Result<Option<Arc<
     let Some(object) = optional(handle)? else { return Ok(None) };
     let removed = lock(&TABLE).objects.remove(&handle.addr());
     removed.map(|_| Some(object)).ok_or_else(|| unusable(handle))
+}
+
+/// Frees `handle`. Its object goes when the last call that uses it has returned.
+pub(crate) fn free<T: Any + Send + Sync>(handle: *const T) -> c_int {
+    boundary(|| take(handle).map(drop))
 }
 
 /// A panic has already been reported to the call that met it, so poisoning is ignored.

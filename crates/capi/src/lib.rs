@@ -7,6 +7,12 @@
 
 mod argument;
 pub mod config;
+pub mod diagnosis;
 pub mod error;
 pub mod group;
 mod handle;
+pub mod log;
+pub mod request;
+pub mod select;
+pub mod socket;
+pub mod wait;

@@ -2,10 +2,8 @@
 
 use std::time::Instant;
 
-use rankwire::config::Setting;
-use rankwire::iface::{self, Family, Node};
-use rankwire::socket::{Connection, Deadline, Dial, Target};
-use rankwire::{Cause, Error, Result, Settings};
+use rankwire::socket::{Connection, Deadline, Dial};
+use rankwire::{Cause, Error, Result};
 
 use crate::link::{self, Args, WORD};
 use crate::output::Output;
@@ -14,7 +12,7 @@ pub(crate) fn run(args: &Args, output: &mut Output) -> Result<()> {
     let settings = args.settings()?;
     let options = settings.dial_options(args.credentials(&settings)?, args.socket_type);
     let (started, deadline) = (Instant::now(), link::deadline(&settings));
-    let mut dial = Dial::new(targets(args, &settings)?, &options);
+    let mut dial = Dial::new(settings.targets_at(&args.address)?, &options);
     let mut connection = connect(&mut dial, &deadline)?;
     let connected = Instant::now();
     dial.take_finding().into_iter().for_each(|finding| output.finding(finding));
@@ -47,26 +45,4 @@ fn connect(dial: &mut Dial, deadline: &Deadline) -> Result<Connection> {
         tracing::warn!("still trying: {}", dial.diagnosis(Instant::now()));
     }
     dial.connect(deadline)
-}
-
-/// The address through the interface that is named, if one is, and then by the routing table.
-fn targets(args: &Args, settings: &Settings) -> Result<Vec<Target>> {
-    let written: iface::Target = args.address.parse().map_err(|why| args.bad_address(why))?;
-    let port = written.port.ok_or_else(|| args.bad_address("it has no port"))?;
-    let (plain, literal) = match (&written.node, settings.family()) {
-        (Node::Name(name), None) => (Target::name(name, port), None),
-        (Node::Name(name), Some(family)) => {
-            (Target::name(name, port).with_family(family == Family::V6), None)
-        }
-        (Node::Ip { .. }, _) => {
-            let address = written.resolve().map_err(|why| args.bad_address(why))?[0];
-            (Target::tcp(address), Some(address))
-        }
-    };
-    if settings.given(Setting::Interfaces).is_none() {
-        return Ok(vec![plain]);
-    }
-    let named = settings.addresses(literal.as_slice())?.named;
-    let bound = named.first().map(|nic| plain.clone().via(&nic.name).with_source(nic.address));
-    Ok(bound.into_iter().chain([plain]).collect())
 }

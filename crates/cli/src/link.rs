@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use rankwire::config::Setting;
-use rankwire::socket::{Connection, Credentials, DEFAULT_MAGIC, Deadline, NCCL_MAGIC, SocketType};
-use rankwire::{Cause, Config, Error, JobKey, Result, Settings};
+use rankwire::socket::{Connection, Credentials, Deadline, SocketType};
+use rankwire::{Config, Error, JobKey, Result, Settings};
 
 use crate::output::Output;
 
@@ -49,20 +49,11 @@ impl Args {
     /// A launcher's job identity is no use here: the two ends are started apart. With no key set
     /// the magic alone admits a caller, who gets nothing but its own four bytes.
     pub(crate) fn credentials(&self, settings: &Settings) -> Result<Credentials> {
-        let credentials = match settings.given(Setting::JobKey) {
-            _ if self.nccl && settings.encrypt() => {
-                let summary = "NCCL's dialect cannot be encrypted, and RANKWIRE_ENCRYPT is set";
-                return Err(Error::new(Cause::BadSetting, summary));
-            }
-            _ if self.nccl => Credentials::nccl(settings.magic().unwrap_or(NCCL_MAGIC)),
-            Some(key) => return settings.credentials(JobKey::from_text(key.value())),
-            None => Credentials::magic_only(settings.magic().unwrap_or(DEFAULT_MAGIC)),
-        };
-        if settings.encrypt() { credentials.encrypted() } else { Ok(credentials) }
-    }
-
-    pub(crate) fn bad_address(&self, why: impl std::fmt::Display) -> Error {
-        Error::new(Cause::BadSetting, format!("cannot use the address \"{}\": {why}", self.address))
+        match settings.given(Setting::JobKey) {
+            _ if self.nccl => settings.nccl_credentials(),
+            Some(key) => settings.credentials(JobKey::from_text(key.value())),
+            None => settings.magic_credentials(),
+        }
     }
 }
 

@@ -2,8 +2,7 @@
 
 use std::time::Instant;
 
-use rankwire::iface::Target;
-use rankwire::socket::{Bind, Deadline, Listener, Port};
+use rankwire::socket::{Bind, Deadline, Listener};
 use rankwire::{Cause, Result};
 
 use crate::link::{self, Args, WORD};
@@ -11,15 +10,10 @@ use crate::output::Output;
 
 pub(crate) fn run(args: &Args, output: &mut Output) -> Result<()> {
     let settings = args.settings()?;
-    let target = Target::parse_listen(&args.address).map_err(|why| args.bad_address(why))?;
-    let port = match target.port.ok_or_else(|| args.bad_address("it has no port; 0 means any"))? {
-        0 => settings.port(),
-        port => Port::Exact(port),
-    };
+    let bind = settings.bind_at(&args.address)?;
     let options = settings.listen_options(args.credentials(&settings)?, args.socket_type);
 
     // As for a root: a name may resolve differently elsewhere, and NAT may lead another address here.
-    let bind = Bind { ip: target.ip().filter(|ip| !ip.is_unspecified()), port, device: None };
     let mut listener = match Listener::bind(&bind, &options) {
         Err(error) if error.cause == Cause::NoInterface => {
             output

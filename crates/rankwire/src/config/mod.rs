@@ -11,6 +11,7 @@ mod names;
 mod settings;
 mod sockets;
 mod sources;
+mod standalone;
 mod values;
 
 use std::collections::BTreeMap;

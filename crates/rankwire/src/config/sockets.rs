@@ -58,7 +58,8 @@ impl Settings {
         self.port_range().map_or(Port::Any, Port::Range)
     }
 
-    fn tuning(&self) -> Tuning {
+    /// The buffer sizes and the link timeout that are set.
+    pub fn tuning(&self) -> Tuning {
         Tuning {
             receive_buffer: self.values.receive_buffer,
             send_buffer: self.values.send_buffer,
