@@ -26,7 +26,7 @@ pub fn random_bytes<const N: usize>() -> [u8; N] {
     const { assert!(N <= POOL_LEN) };
     POOL.with_borrow_mut(|pool| {
         if pool.left < N || pool.generation.is_none_or(Generation::is_inherited) {
-            getrandom::fill(&mut pool.bytes).expect("Linux has a random generator");
+            crate::sys::io::fill_random(&mut pool.bytes).expect("Linux has a random generator");
             (pool.left, pool.generation) = (POOL_LEN, Some(Generation::current()));
         }
         pool.left -= N;

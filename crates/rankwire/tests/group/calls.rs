@@ -9,8 +9,11 @@ fn collectives_give_the_right_bytes() {
     for nranks in [1, 2, 5] {
         job(nranks, |group| {
             let me = group.rank();
+            let blocks = |block: &dyn Fn(u32) -> Vec<u8>| {
+                (0..nranks).map(block).collect::<Vec<_>>().concat()
+            };
             for len in SIZES {
-                let expected: Vec<u8> = (0..nranks).flat_map(|rank| pattern(rank, len)).collect();
+                let expected: Vec<u8> = blocks(&|rank| pattern(rank, len));
                 let mut all = vec![0; expected.len()];
                 all[me as usize * len..][..len].copy_from_slice(&pattern(me, len));
                 group.allgather(&mut all).unwrap();
@@ -21,12 +24,9 @@ fn collectives_give_the_right_bytes() {
                 group.broadcast(root, &mut data).unwrap();
                 assert!(data == pattern(root, len), "broadcast of {len}");
 
-                let mut cells: Vec<u8> =
-                    (0..nranks).flat_map(|to| pattern(me * 9 + to, len)).collect();
+                let mut cells = blocks(&|to| pattern(me * 9 + to, len));
                 group.alltoall(&mut cells).unwrap();
-                assert!(
-                    cells.into_iter().eq((0..nranks).flat_map(|from| pattern(from * 9 + me, len)))
-                );
+                assert!(cells == blocks(&|from| pattern(from * 9 + me, len)));
 
                 let each = group.allgather_each(&pattern(me, len * me as usize)).unwrap();
                 assert!(

@@ -34,5 +34,9 @@ fn job<T: Send>(nranks: u32, rank: impl Fn(Group) -> T + Sync) -> Vec<T> {
 
 /// Bytes that differ by seed and by place.
 fn pattern(seed: u32, len: usize) -> Vec<u8> {
-    (0..len).map(|i| (i.wrapping_mul(2654435761) >> 11) as u8 ^ (seed * 37 + 1) as u8).collect()
+    // A prime period, so that no chunk or block repeats another.
+    let period: Vec<u8> = (0..251).map(|i| (i * 7 + seed * 37 + 1) as u8).collect();
+    let mut bytes = period.repeat(len / period.len() + 1);
+    bytes.truncate(len);
+    bytes
 }

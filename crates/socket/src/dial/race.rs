@@ -34,7 +34,8 @@ impl Dial {
             let is_due = match path.started {
                 Some(_) => path.due.is_some_and(|due| due <= now),
                 None => {
-                    self.next_start <= now
+                    // The caller may have read its clock before it made the dial.
+                    self.next_start <= now.max(self.started)
                         || path.target.abreast
                             && self.paths[..index].iter().all(|p| p.started.is_some())
                 }

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use bytes::BufMut;
+use nix::errno::Errno;
 use nix::poll::PollTimeout;
 use nix::sys::epoll::EpollEvent;
 use nix::sys::socket::{self, ControlMessage, MsgFlags};
@@ -125,4 +126,18 @@ pub(crate) fn epoll_wait(
     // SAFETY: `EpollEvent` is a transparent `epoll_event`, and there is room for `len` of them.
     let count = unsafe { libc::epoll_wait(epoll.as_raw_fd(), room, len, timeout.into()) };
     nix::errno::Errno::result(count).map(|count| count as usize)
+}
+
+/// Fills `bytes` from the kernel's generator. The getrandom crate looks the function up by name
+/// first, which costs a new process more than its whole handshake.
+pub(crate) fn fill_random(mut bytes: &mut [u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        // SAFETY: the kernel writes at most `bytes.len()` bytes, to memory that we borrow mutably.
+        match Errno::result(unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) }) {
+            Ok(len) => bytes = &mut bytes[len as usize..],
+            Err(Errno::EINTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok(())
 }
