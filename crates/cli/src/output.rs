@@ -12,6 +12,7 @@ const NOTABLE: Style = AnsiColor::Yellow.on_default().bold();
 const BAD: Style = AnsiColor::Red.on_default().bold();
 
 /// A command says everything both ways, as lines and as fields. Only one of the two is printed.
+#[derive(Default)]
 pub(crate) struct Output {
     json: bool,
     fields: Map<String, Value>,
@@ -20,11 +21,12 @@ pub(crate) struct Output {
     relayed: Vec<Value>,
     /// If set, an error takes one line, which starts with this.
     brief: Option<String>,
+    success: Option<String>,
 }
 
 impl Output {
     pub(crate) fn new(json: bool) -> Self {
-        Self { json, fields: Map::new(), findings: Vec::new(), relayed: Vec::new(), brief: None }
+        Self { json, ..Self::default() }
     }
 
     /// Whether a program is reading.
@@ -62,9 +64,9 @@ impl Output {
         self.print(&printable(text.as_ref()));
     }
 
-    /// Prints the line that says that all went well.
-    pub(crate) fn success(&self, text: impl AsRef<str>) {
-        self.print(&format!("{GOOD}ok:{GOOD:#} {}", printable(text.as_ref())));
+    /// Sets the last line, which is printed if the command succeeds.
+    pub(crate) fn success(&mut self, text: impl Into<String>) {
+        self.success = Some(text.into());
     }
 
     /// Prints rows under a header: in a frame on a terminal, and as aligned columns elsewhere.
@@ -102,6 +104,9 @@ impl Output {
         } else {
             for finding in &self.findings {
                 self.print(&format!("{NOTABLE}finding:{NOTABLE:#} {finding}"));
+            }
+            if let (Ok(()), Some(text)) = (&result, &self.success) {
+                self.print(&format!("{GOOD}ok:{GOOD:#} {}", printable(text)));
             }
             if let Err(error) = &result {
                 let brief = |who| Error::new(error.cause, format!("{who}: {}", error.summary));

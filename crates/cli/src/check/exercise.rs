@@ -4,6 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use memmap2::{Advice, MmapMut};
 use rankwire::{Cause, Error, Group, Result};
 
 /// The join, and those of [`run`].
@@ -22,7 +23,7 @@ pub(super) struct Steps {
 }
 
 /// What each rank sends: a window of its own onto one run of noise, so that checking is a `memcmp`.
-struct Pattern(Vec<u8>);
+struct Pattern(MmapMut);
 
 impl Steps {
     pub(super) fn new(visible: bool) -> Self {
@@ -128,13 +129,12 @@ fn verify(what: &str, from: u32, received: &[u8], sent: &[u8]) -> Result<()> {
         .with_likely("a NIC, a driver or a middlebox corrupts data that TCP's checksum lets pass"))
 }
 
-fn zeroed(bytes: usize) -> Result<Vec<u8>> {
-    let mut buffer = Vec::<u8>::new();
-    buffer.try_reserve_exact(bytes).map_err(|_| {
+fn zeroed(bytes: usize) -> Result<MmapMut> {
+    let buffer = MmapMut::map_anon(bytes).map_err(|_| {
         Error::new(Cause::LimitExceeded, format!("cannot allocate {bytes} bytes for the allgather"))
             .with_advice("lower --bytes: every rank holds that many from every rank")
     })?;
-    // Unlike filling the reservation, this gets pages that need no writing.
-    drop(std::hint::black_box(buffer));
-    Ok(vec![0; bytes])
+    // Small pages work too, at the price of more faults.
+    let _ = buffer.advise(Advice::HugePage);
+    Ok(buffer)
 }

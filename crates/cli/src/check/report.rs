@@ -14,7 +14,7 @@ use crate::output::Output;
 /// A table has at most this many rows for one thing. The JSON has them all.
 const MOST_ROWS: usize = 32;
 /// Findings of one cause tend to be alike, so only the first few are spelt out.
-const FINDINGS_PER_CAUSE: usize = 3;
+const FINDINGS_PER_CAUSE: usize = 2;
 
 #[derive(Default)]
 struct Host<'a> {

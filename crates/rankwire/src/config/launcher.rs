@@ -130,6 +130,14 @@ impl Settings {
         })
     }
 
+    /// How this launcher gives every rank the first of the settings that `mismatch` is about.
+    pub(crate) fn mismatch_advice(&self, mismatch: &Error) -> Option<String> {
+        let launcher = self.launcher().ok()??.launcher;
+        let is_agreed = |word: &&str| self.agreed().iter().any(|(name, _)| name == word);
+        let name = mismatch.summary.split([' ', ',']).find(is_agreed).unwrap_or("NAME");
+        Some(format!("set it for every rank: {}", launcher.how_to_pass(name, "VALUE")))
+    }
+
     /// The key from the innermost launcher that has an identity for its job.
     pub(super) fn job_identity(&self) -> Option<JobKey> {
         Launcher::ALL.iter().find_map(|launcher| launcher.identity(&self.sources))

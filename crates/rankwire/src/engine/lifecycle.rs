@@ -89,12 +89,7 @@ impl Engine {
         let advice = match error.cause {
             Cause::MissingRanks => locked.venue.advice.clone(),
             Cause::SettingsMismatch if !error.ranks.is_empty() => {
-                self.settings.launcher().ok().flatten().map(|launch| {
-                    format!(
-                        "set it for every rank: {}",
-                        launch.launcher.how_to_pass("NAME", "VALUE")
-                    )
-                })
+                self.settings.mismatch_advice(&error)
             }
             _ => None,
         };
