@@ -140,7 +140,7 @@ fn calls_that_need_a_leaver_fail_and_the_rest_go_on() {
             }
             world.send(5, 1, vec![0]).await.ok();
             let error = failure(world.receive(Some(5), 0).await, Cause::PeerExited);
-            assert!(error.summary.contains("has left") && world.now() < 2 * SECOND, "{error}");
+            assert!(error.summary.contains("has left") && world.now() < SECOND, "{error}");
             failure(world.node().send(world.id, 5, 0, Buffer::default()), Cause::PeerExited);
             world.subset(&[0, 1, 2, 3, 4])?.barrier().await?;
             assert_eq!(world.node().failure(world.id), None);

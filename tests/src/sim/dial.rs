@@ -15,7 +15,7 @@ use super::process::Life;
 
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LAST_RETRY: Duration = Duration::from_millis(500);
-/// How often a failing dial is reported.
+/// How often a failing dial is reported, besides at its first refusal.
 const REPORT: Duration = Duration::from_secs(1);
 
 pub(super) enum Stage {
@@ -188,6 +188,9 @@ impl Driver<'_, '_> {
         let dials = &mut self.process.dials;
         let Some(at) = dials.iter().position(|dial| dial.socket == Some(id)) else { return };
         let dial = &mut dials[at];
+        if !dial.refused {
+            dial.report_at = self.now;
+        }
         (dial.socket, dial.refused, dial.retry_at) = (None, true, self.now + dial.backoff);
         dial.backoff = LAST_RETRY.min(dial.backoff * 2);
         if dial.link.is_none() {

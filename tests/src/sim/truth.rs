@@ -48,7 +48,8 @@ impl Truth<'_> {
             }
             // A receive from anyone cannot tell which of the ranks that left was to send.
             Cause::PeerStalled if error.likely.iter().any(|l| l.contains("left without")) => {
-                each(&|index| ending(index).finished_at < ending(reporter).finished_at)
+                let finished = |index| ending(index).finished_at < ending(reporter).finished_at;
+                ending(witness).in_subgroup || each(&finished)
             }
             // A rank that is still in the join has not made the call either.
             Cause::PeerStalled => {

@@ -64,6 +64,7 @@ impl Node {
             return;
         };
         group.failure = Some(error.clone());
+        self.inquiries.note_failure(&error, self.now);
         self.announce(id, dead);
         self.drop_offers(|group, _| group == id, &error);
         self.clear_group(id, &error);

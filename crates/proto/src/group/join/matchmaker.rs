@@ -89,7 +89,7 @@ impl Matchmaker {
     /// has attached no longer listens.
     fn turn_away(&mut self, link: LinkId) {
         let rank = self.links.get(link).map(|link| link.peer.rank);
-        let late = self.registered.get(&link).map(|&index| self.leaders[index].contact.party());
+        let late = self.registered.remove(&link).map(|index| self.leaders[index].contact.party());
         let first = Party { rank, ..Party::default() };
         let error = duplicate_rank(first.clone(), late.unwrap_or(first));
         self.links.finish(link, &Control::Fail { group: GroupId::WORLD, error, dead: None });

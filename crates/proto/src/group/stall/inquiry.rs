@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crate::group::request::{Request, Work};
 use crate::group::wire::{Blame, CallKind, Control, Question, Topic};
 use crate::group::{Action, GroupId, Map, Node, RequestId};
+use crate::{Cause, Error};
 
 /// A peer that runs acknowledges a question within this time.
 const ACKNOWLEDGE: Duration = Duration::from_secs(1);
@@ -24,6 +25,8 @@ const MAX_OPEN: usize = 1 << 16;
 pub(in crate::group) struct Inquiries {
     asked: Map<(u32, Question), Asked>,
     open: Vec<Inquiry>,
+    /// When a stall last failed a group here, and its error.
+    last_stall: Option<Box<(Instant, Error)>>,
     next_check: Option<Instant>,
 }
 
@@ -66,6 +69,12 @@ impl Inquiries {
     pub(in crate::group) fn heard(&mut self, peer: u32) {
         let asked = self.asked.iter_mut().filter(|((asked, _), _)| *asked == peer);
         asked.for_each(|(_, asked)| asked.heard = true);
+    }
+
+    pub(in crate::group) fn note_failure(&mut self, error: &Error, now: Instant) {
+        if error.cause == Cause::PeerStalled {
+            self.last_stall = Some(Box::new((now, error.clone())));
+        }
     }
 
     /// Drops the inquiries of a request that has ended.
@@ -223,7 +232,14 @@ impl Node {
     fn explain_self(&self, inquiry: &mut Inquiry, depth: u8) {
         let blocking = self.requests.pending().map(|(_, request)| request).filter(|r| r.blocking);
         let Some(request) = blocking.min_by_key(|request| request.patience.started) else {
-            return inquiry.blame.idle.insert(self.me.id.rank);
+            // Deadlines come together, so our own wait may have run out just now.
+            match self.inquiries.last_stall.as_deref() {
+                Some((at, stall)) if self.now < *at + ANSWER => {
+                    inquiry.blame.trouble = Some(stall.clone())
+                }
+                _ => inquiry.blame.idle.insert(self.me.id.rank),
+            }
+            return;
         };
         inquiry.blame.waiting.insert(self.me.id.rank);
         if depth > 0 {

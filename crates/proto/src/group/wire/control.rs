@@ -148,7 +148,7 @@ pub(in crate::group) struct Blame {
     pub waiting: RankSet,
     /// Ranks that have closed the group.
     pub left: RankSet,
-    /// A fault of the network on the way.
+    /// A fault of the network on the way, or a stall that has already failed a call there.
     pub trouble: Option<Error>,
 }
 
