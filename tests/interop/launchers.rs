@@ -84,6 +84,20 @@ fn mpich_needs_nothing_on_one_host_and_a_root_and_a_key_on_two() {
 }
 
 #[test]
+#[ignore = "needs root and MPICH"]
+fn two_mpich_jobs_on_one_host_do_not_mix() {
+    let host = Lab::new().cluster(1).remove(0);
+    // Both jobs' first ranks are waiting when the second ones come.
+    let late = host
+        .program("mpiexec.hydra")
+        .words("-n 2 sh -c")
+        .arg("sleep 0.$((PMI_RANK * 3)); \"$@\"; exit");
+    for job in [0, 1].map(|_| check(late.clone().arg("sh")).spawn()) {
+        assert_one_report(&job.wait(), "2 ranks on 1 host");
+    }
+}
+
+#[test]
 #[ignore = "needs root and Slurm"]
 fn srun_needs_nothing() {
     let slurm = Slurm::start(&Lab::new().cluster(2));

@@ -308,3 +308,33 @@ fn an_absent_interface_fails_every_rank_at_once() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_root_that_is_kept_to_loopback_says_so_on_the_other_hosts() {
+    let hosts = Lab::new().cluster(2);
+    let job = Job::check(&hosts, 1, "--root 10.0.0.1:29500 --timeout 5");
+    // The first to reach the root is the one that is dialled.
+    let first =
+        job.ranks[0].clone().env("RANKWIRE_IFNAME", "lo").env("RANKWIRE_LOG", "info").spawn();
+    first.wait_for_line("has a link");
+    for rank in [job.ranks[1].run(), first.wait()] {
+        rank.assert_cause("no-interface").assert_mentions("node0").assert_mentions("only loopback");
+    }
+    let config = Config::isolated([("RANKWIRE_TIMEOUT", "0.3")]);
+    let id = hosts[0].run(|| UniqueId::new(&config.clone().interfaces("lo"))).unwrap();
+    let error = hosts[1].run(|| Group::init(&config, &id, 1, 2)).unwrap_err();
+    assert!(error.to_string().contains("only loopback"), "{error}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_new_ipv6_address_is_waited_for() {
+    let hosts = Lab::new().cluster(2);
+    for (host, n) in hosts.iter().zip(1..) {
+        host.sysctl("net.ipv6.conf.eth0.accept_dad", "1");
+        host.ip(&format!("address flush dev eth0\naddress add fd00::{n}/64 dev eth0"));
+    }
+    assert!(hosts[1].sh("ip address").contains("tentative"));
+    check(&hosts, "[fd00::1]:29500", &[("NCCL_SOCKET_IFNAME", "eth0")]);
+}

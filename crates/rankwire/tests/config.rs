@@ -232,6 +232,24 @@ fn a_job_on_one_host_needs_neither_root_nor_key() {
 }
 
 #[test]
+fn two_launches_with_one_standing_key_do_not_meet() {
+    let key = |words: &str| meeting(&format!("{words} RANKWIRE_JOB_KEY=k"), 4).unwrap().key;
+    for words in [SRUN.into(), SRUN.replace("[01-02]", "01")] {
+        assert_ne!(key(&words), key(&words.replace("=77", "=78")));
+    }
+    // With a root of their own, the ranks may come from several launches.
+    let rooted = format!("{SRUN} RANKWIRE_ROOT=head:1");
+    assert_eq!(key(&rooted), key(&rooted.replace("=77", "=78")));
+}
+
+#[test]
+fn with_no_key_any_name_for_this_host_is_the_same_place() {
+    let label = |root| meeting(&format!("RANKWIRE_ROOT={root}"), 2).unwrap().label;
+    assert_eq!(label("0.0.0.0:7"), label("localhost:7"));
+    assert_ne!(label("localhost:8"), label("localhost:7"));
+}
+
+#[test]
 fn a_job_across_hosts_is_told_the_flag_that_it_lacks() {
     assert_refused(meeting(TORCH, 8), &["no job key", "--rdzv-id"]);
     assert_refused(meeting(HYDRA, 8), &["-genv RANKWIRE_ROOT ", "-genv RANKWIRE_JOB_KEY "]);

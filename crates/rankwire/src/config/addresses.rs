@@ -3,13 +3,13 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rankwire_iface::{
-    Candidate, Family, Host, Needs, Route, Selection, Target, is_link_local, route,
+    Candidate, Family, Host, Needs, Reason, Route, Selection, Target, is_link_local, route,
 };
 use rankwire_proto::{Cause, Error, Result, error::Phase};
-use rankwire_socket::os_error;
+use rankwire_socket::{Cancel, os_error};
 
 use super::{Setting, Settings};
 
@@ -17,6 +17,8 @@ use super::{Setting, Settings};
 const MAX_ADVERTISED: usize = 8;
 /// A message lists this many interfaces, and counts the rest.
 const INTERFACES_SHOWN: usize = 12;
+/// The kernel takes up to 2 s by default.
+const DETECTION_PATIENCE: Duration = Duration::from_secs(3);
 const NAME_PATIENCE: Duration = Duration::from_secs(10);
 
 /// How other hosts reach this one.
@@ -145,13 +147,28 @@ impl Settings {
         Ok((host, selection))
     }
 
+    /// A container can start before its IPv6 address has passed duplicate address detection.
+    fn select_once_ready(&self, route: Option<Route>) -> Result<(Host, Selection)> {
+        let start = Instant::now();
+        loop {
+            let (host, selection) = self.select_by_route(route)?;
+            let is_early = selection.selected.iter().all(|c| c.address.is_loopback())
+                && selection.skipped.iter().any(|skipped| skipped.reason == Reason::Tentative);
+            if !is_early || start.elapsed() >= DETECTION_PATIENCE {
+                return Ok((host, selection));
+            }
+            self.cancel().map_or(Ok(()), Cancel::check)?;
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
     fn selected_addresses(&self, peers: &[IpAddr], routes: &[Route]) -> Result<Addresses> {
-        let (host, selection) = self.select_by_route(routes.first().copied())?;
+        let (host, selection) = self.select_once_ready(routes.first().copied())?;
         let Some(best) = selection.selected.first() else {
             return Err(self.no_interface(&host, &selection));
         };
         let is_root_elsewhere = !routes.is_empty() && routes.iter().all(|route| !route.local);
-        if let Some(given) = self.given(Setting::Interfaces)
+        if let Some(given) = self.given(Setting::Interfaces).or(self.given(Setting::Family))
             && best.address.is_loopback()
             && is_root_elsewhere
         {

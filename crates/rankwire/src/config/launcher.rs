@@ -7,6 +7,10 @@ use rankwire_proto::{Cause, Error, JobKey, Result, error::Phase};
 use super::sources::Sources;
 use super::{Given, Settings};
 
+pub(super) const STEP_NODES: &str = "SLURM_STEP_NODELIST";
+/// How many wrapper scripts may stand between a launcher and a rank.
+const MOST_ANCESTORS: usize = 8;
+
 /// A program that starts the ranks of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -142,13 +146,34 @@ impl Settings {
     pub(super) fn job_identity(&self) -> Option<JobKey> {
         Launcher::ALL.iter().find_map(|launcher| launcher.identity(&self.sources))
     }
+
+    /// Tells this launch from others. `on_one_host` is its launcher, if it has no other host.
+    pub(super) fn launch_tag(&self, on_one_host: Option<Launcher>) -> u128 {
+        let by_identity = || self.job_identity().map(|key| u128::from_le_bytes(key.tag(b"launch")));
+        let by_proxy = (on_one_host == Some(Launcher::Hydra)).then(hydra_proxy).flatten();
+        by_proxy.map(u128::from).or_else(by_identity).unwrap_or(0)
+    }
 }
 
 /// The nodes of the Slurm step, if its tasks are the ranks. They are not when mpirun has used srun
 /// to start its daemons, and they are when srun has set PMI's variables or a script `RANK`.
 pub(super) fn step_nodes(sources: &Sources, nranks: u32) -> Option<&Given> {
     let tasks = count(sources.environment("SLURM_STEP_NUM_TASKS")?).ok()?;
-    sources.environment("SLURM_STEP_NODELIST").filter(|_| tasks == nranks)
+    sources.environment(STEP_NODES).filter(|_| tasks == nranks)
+}
+
+/// MPICH names its job in no variable, but a host's ranks all descend from one proxy process.
+fn hydra_proxy() -> Option<u32> {
+    let mut pid = std::os::unix::process::parent_id();
+    for _ in 0..MOST_ANCESTORS {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        if field("Name:")? == "hydra_pmi_proxy" {
+            return Some(pid);
+        }
+        pid = field("PPid:")?.parse().ok()?;
+    }
+    None
 }
 
 fn count(given: &Given) -> Result<u32> {

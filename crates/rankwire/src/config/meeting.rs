@@ -8,7 +8,7 @@ use rankwire_iface::{Family, Host, Node, Target, is_link_local, route};
 use rankwire_proto::{Cause, Error, JobKey, Result, error::Phase};
 
 use super::addresses::resolve_within;
-use super::launcher::step_nodes;
+use super::launcher::{STEP_NODES, step_nodes};
 use super::{Given, Launcher, Setting, Settings};
 
 /// Below Kubernetes' NodePorts and the kernel's ephemeral ports.
@@ -92,18 +92,24 @@ impl Settings {
 
         // Two jobs of one Slurm step, or with no key at all, differ in their store's port.
         let store_port = self.sources.environment("MASTER_PORT").map_or("", Given::value);
-        let label = match &root {
-            Some((Target { node, port }, _)) => {
-                let port = port.map_or_else(|| store_port.to_owned(), |port| port.to_string());
-                match node {
-                    Node::Ip { ip, .. } => format!("{ip} {port}"),
-                    Node::Name(name) => format!("{name} {port}"),
-                }
-            }
-            None => store_port.to_owned(),
+        let port = root.as_ref().and_then(|(target, _)| target.port).map(|port| port.to_string());
+        let port = port.as_deref().unwrap_or(store_port);
+        let label = match root.as_ref().filter(|_| !keyless).map(|(target, _)| &target.node) {
+            Some(Node::Ip { ip, .. }) => format!("{ip} {port}"),
+            Some(Node::Name(name)) => format!("{name} {port}"),
+            None => port.to_owned(),
+        };
+        // One key in nccl.conf may serve all of a user's jobs. Where one launch is known to hold
+        // every rank, it keeps them apart.
+        let launch_tag = match &root {
+            Some((_, given)) if given.name() == STEP_NODES => self.launch_tag(None),
+            None if one_host == Some(true) && !is_one_host => self.launch_tag(launcher),
+            _ => 0,
         };
         let user = || JobKey::from_identity(&format!("user {}", nix::unistd::geteuid()));
-        let key = job_key.unwrap_or_else(user).derive(format!("join {}", self.name).as_bytes());
+        let key = job_key
+            .unwrap_or_else(user)
+            .derive(format!("join {launch_tag} {}", self.name).as_bytes());
         let root = root.filter(|_| !keyless).map(|(target, given)| {
             let range = self.port_range().unwrap_or(DERIVED_PORTS);
             let ports =

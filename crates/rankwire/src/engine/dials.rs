@@ -257,7 +257,7 @@ impl Core {
         evidence.local.address = None;
         evidence.peer = dialling.peer.as_ref().map(Contact::party).unwrap_or_default();
         evidence.listener = dialling.report;
-        let mut error = evidence.judge();
+        let mut error = self.venue.blame_loopback(dialling.peer.as_ref(), evidence.judge());
         match (&dialling.peer, &self.venue.root) {
             (None, RootPlace::Fixed(root)) => {
                 error = error.with_note(format!("that is the root, from {}", root.given))

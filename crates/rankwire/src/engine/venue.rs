@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 
 use rankwire_iface::{Host, Node, is_link_local};
+use rankwire_proto::error::Phase;
 use rankwire_proto::group::{Contact, PeerId};
-use rankwire_proto::{Cause, JobKey, Result, SocketType};
+use rankwire_proto::{Cause, Error, JobKey, Result, SocketType};
 use rankwire_socket::{
     ANY_ID, Bind, Connection, Credentials, DialOptions, ListenOptions, Port, Target,
 };
@@ -183,6 +184,38 @@ impl Venue {
                 Vec::new()
             }
             _ => root.targets_at_home(),
+        }
+    }
+
+    /// Improves the diagnosis of a dial to `peer`, or to the root, that has only loopback addresses.
+    pub(super) fn blame_loopback(&self, peer: Option<&Contact>, error: Error) -> Error {
+        const ADVICE: &str =
+            "`rankwire ifaces` on that host shows why; name another interface there, or none";
+        let is_home = |root: &SocketAddr| root.ip().is_loopback() || root.ip().is_unspecified();
+        let roots = self.root.addresses();
+        match (peer, &self.root) {
+            // That is what a dial with no target says.
+            (Some(peer), _) if error.cause == Cause::InvalidArgument => {
+                let summary = format!(
+                    "{} has selected only loopback, which other hosts cannot dial",
+                    peer.party()
+                );
+                Error::new(Cause::NoInterface, summary)
+                    .with_phase(Phase::Dial)
+                    .with_local(error.local.clone())
+                    .with_peer(peer.party())
+                    .with_advice(ADVICE)
+            }
+            (Some(_), _) => error,
+            _ if roots.is_empty() || !roots.iter().all(is_home) => error,
+            (None, RootPlace::Fixed(_)) => error.with_note(
+                "that address means this host, so a root on another host needs its real one",
+            ),
+            (None, _) => error
+                .with_note(
+                    "the id's maker had selected only loopback, so the id works on its host alone",
+                )
+                .with_advice(ADVICE),
         }
     }
 
