@@ -1,0 +1,58 @@
+"""One of the two Python ranks of `benches/run python`. src/bin/python/twin.rs is the same in Rust.
+
+It reads lines of `CALL BYTES COUNT`, and answers each with the seconds that COUNT such calls took.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+
+import rankwire
+
+
+def prepare(group: rankwire.Group, name: str, size: int) -> Callable[[], object]:
+    """The call, with its buffers made."""
+    rank, peer = group.rank, 1 - group.rank
+    data, one, two = b"x" * size, bytearray(b"x" * size), bytearray(b"x" * 2 * size)
+
+    def exchange(receive: Callable[[], object]) -> Callable[[], object]:
+        def there_and_back() -> None:
+            if rank == 0:
+                group.send(data, peer)
+            receive()
+            if rank == 1:
+                group.send(data, peer)
+
+        return there_and_back
+
+    calls: dict[str, Callable[[], object]] = {
+        "select_interface": rankwire.select_interface,
+        "join, close": lambda: rankwire.Group.join(rank, 2).close(),
+        "split, close": lambda: group.split(0).close(),
+        "barrier": group.barrier,
+        "broadcast_into": lambda: group.broadcast_into(one),
+        "broadcast": lambda: group.broadcast(data),
+        "allgather_into": lambda: group.allgather_into(two),
+        "allgather": lambda: group.allgather(data),
+        "alltoall_into": lambda: group.alltoall_into(two),
+        "send, recv_into": exchange(lambda: group.recv_into(one, peer)),
+        "send, recv": exchange(lambda: group.recv(peer)),
+    }
+    return calls[name]
+
+
+def main() -> None:
+    with rankwire.Group.join(int(sys.argv[1]), 2) as group:
+        for line in sys.stdin:
+            name, size, count = line.rsplit(maxsplit=2)
+            call = prepare(group, name, int(size))
+            group.barrier()
+            start = time.perf_counter()
+            for _ in range(int(count)):
+                call()
+            group.barrier()
+            print(time.perf_counter() - start, flush=True)
+
+
+if __name__ == "__main__":
+    main()
