@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 /// An argument's contiguous memory. It outlives its loans, so that the caller's thread is the one
 /// that takes the interpreter to release it, and never a thread that holds the engine's lock.
@@ -32,6 +33,28 @@ impl<const WRITABLE: bool> Buffer<WRITABLE> {
     /// Lends the memory to one call.
     pub(crate) fn lend(&self) -> Loan<WRITABLE> {
         Loan(self.0.clone())
+    }
+}
+
+/// A `bytes` object that Python has not seen yet, so that a call can still fill it.
+pub(crate) struct NewBytes<'py> {
+    bytes: Bound<'py, PyBytes>,
+    pub(crate) buffer: Writable,
+}
+
+impl<'py> NewBytes<'py> {
+    /// `len` zeros. Python makes a new object for each length but 0, which has nothing to fill.
+    pub(crate) fn zeroed(py: Python<'py>, len: usize) -> PyResult<Self> {
+        let bytes: Bound<PyBytes> = py.get_type::<PyBytes>().call1((len,))?.cast_into()?;
+        Ok(Self { buffer: Buffer(bytes.extract::<Readable>()?.0), bytes })
+    }
+
+    /// The first `len` bytes.
+    pub(crate) fn finish(self, len: usize) -> Bound<'py, PyBytes> {
+        match self.bytes.as_bytes() {
+            all if all.len() == len => self.bytes,
+            all => PyBytes::new(self.bytes.py(), &all[..len]),
+        }
     }
 }
 
@@ -69,7 +92,8 @@ impl<const WRITABLE: bool> AsRef<[u8]> for Loan<WRITABLE> {
 
 impl AsMut<[u8]> for Loan<true> {
     fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `as_ref`. The exporter allows writing, and a call makes one loan.
+        // SAFETY: as in `as_ref`. The exporter allows writing, or the object is a `NewBytes`'s own,
+        // and a call makes one loan at a time.
         unsafe { self.0.memory().as_mut() }
     }
 }

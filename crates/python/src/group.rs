@@ -1,16 +1,20 @@
 //! `rankwire.Group`.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use rankwire::{Cancel, Config, Request, Result, UniqueId};
+use rankwire::{Cancel, Cause, Config, Request, Result, UniqueId};
 
 use crate::arguments::{self, Int};
-use crate::buffer::{Readable, Writable};
+use crate::buffer::{NewBytes, Readable, Writable};
 use crate::config::{Options, config};
 use crate::error::{self, Outcome, Raised};
 use crate::wait::{close_unused, wait, wait_on_thread};
+
+/// The room that `recv` starts with.
+const SHORT_MESSAGE: usize = 4096;
 
 /// Ranks that have found each other. Any thread may make any call.
 ///
@@ -19,6 +23,8 @@ use crate::wait::{close_unused, wait, wait_on_thread};
 pub(crate) struct Group {
     inner: rankwire::Group,
     closed: AtomicBool,
+    /// How many groups of this join are open. Only the last one waits as it closes.
+    open: Arc<AtomicUsize>,
 }
 
 /// Starts a root in this process, and returns the 128 bytes with which ranks join it, once.
@@ -128,15 +134,20 @@ impl Group {
         data: Option<Readable>,
         root: Int<u32>,
     ) -> Outcome<Bound<'py, PyBytes>> {
-        let own = match (&data, root.0 == self.rank()) {
-            (Some(data), true) => Some(data.lend()),
+        let own = match (data, root.0 == self.rank()) {
             (None, true) => Err(rankwire::Error::invalid("the root passed no data to broadcast"))?,
-            (_, false) => None,
+            (data, is_root) => data.filter(|_| is_root).map(|data| data.lend()),
         };
-        let data = self.collective(py, |group| {
-            group.ibroadcast_vec(root.0, own.map_or_else(Vec::new, |own| own.as_ref().to_vec()))
+        let own_len = own.as_ref().map_or(0, |own| own.as_ref().len()) as u64;
+        let len = self.collective(py, |group| group.ibroadcast(root.0, own_len.to_le_bytes()))?;
+        let len = u64::from_le_bytes(len) as usize;
+        let all = NewBytes::zeroed(py, len)?;
+        let mut loan = all.buffer.lend();
+        self.collective(py, |group| {
+            own.iter().for_each(|own| loan.as_mut().copy_from_slice(own.as_ref()));
+            group.ibroadcast(root.0, loan)
         })?;
-        Ok(PyBytes::new(py, &data))
+        Ok(all.finish(len))
     }
 
     /// Returns every rank's data, by rank. Their sizes may differ.
@@ -188,8 +199,19 @@ impl Group {
         peer: Option<Int<u32>>,
         tag: Int<i32>,
     ) -> Outcome<(Bound<'py, PyBytes>, u32)> {
-        let (from, message) = wait(py, || self.inner.irecv_vec(peer.map(|peer| peer.0), tag.0))?;
-        Ok((PyBytes::new(py, &message), from))
+        // A long message says how long it is, and is then received in place.
+        let (peer, mut room) = (peer.map(|peer| peer.0), SHORT_MESSAGE);
+        loop {
+            let message = NewBytes::zeroed(py, room)?;
+            let loan = message.buffer.lend();
+            match wait(py, || self.inner.irecv(peer, tag.0, loan)) {
+                Ok((envelope, _)) => return Ok((message.finish(envelope.len), envelope.from)),
+                Err(Raised::Rankwire(error)) if error.cause == Cause::InvalidArgument => {
+                    room = error.evidence.length.ok_or(error)? as usize;
+                }
+                Err(raised) => return Err(raised),
+            }
+        }
     }
 
     /// Like `recv`, into `buffer`. Returns the length and the sender. A message that does not fit
@@ -218,19 +240,21 @@ impl Group {
         key: Int<i32>,
     ) -> Outcome<Option<Self>> {
         let colour = colour.map(|colour| colour.0);
-        Ok(self.collective(py, |group| group.isplit(colour, key.0))?.map(Self::new))
+        Ok(self
+            .collective(py, |group| group.isplit(colour, key.0))?
+            .map(|inner| self.subgroup(inner)))
     }
 
     /// The group of these ranks, in this order. Only they call it, and it sends nothing.
     fn among(&self, py: Python<'_>, ranks: &Bound<'_, PyAny>) -> Outcome<Self> {
         let ranks = arguments::ranks(ranks)?;
-        Ok(Self::new(py.detach(|| self.inner.among(&ranks))?))
+        Ok(self.subgroup(py.detach(|| self.inner.among(&ranks))?))
     }
 
     /// A group without these ranks. Only those that stay call it. It works after a failure.
     fn shrink(&self, py: Python<'_>, excluded: &Bound<'_, PyAny>) -> Outcome<Self> {
         let excluded = arguments::ranks(excluded)?;
-        Ok(Self::new(self.collective(py, |group| group.ishrink(&excluded))?))
+        Ok(self.subgroup(self.collective(py, |group| group.ishrink(&excluded))?))
     }
 
     /// A group of `size`, in which these ranks keep their numbers. Each calls it, and one or more
@@ -255,6 +279,9 @@ impl Group {
     fn close(&self, py: Python<'_>) -> Outcome<()> {
         if self.closed.swap(true, Relaxed) {
             return Ok(());
+        }
+        if self.open.fetch_sub(1, Relaxed) > 1 {
+            return Ok(py.detach(|| self.inner.close())?);
         }
         let cancel = self.inner.settings().cancel().cloned().unwrap_or_default();
         wait_on_thread(py, &cancel, || self.inner.close())
@@ -292,7 +319,12 @@ impl Group {
 
 impl Group {
     fn new(inner: rankwire::Group) -> Self {
-        Self { inner, closed: AtomicBool::new(false) }
+        Self { inner, closed: AtomicBool::new(false), open: Arc::new(AtomicUsize::new(1)) }
+    }
+
+    fn subgroup(&self, inner: rankwire::Group) -> Self {
+        self.open.fetch_add(1, Relaxed);
+        Self { inner, closed: AtomicBool::new(false), open: self.open.clone() }
     }
 
     fn joined(

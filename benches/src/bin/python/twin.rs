@@ -33,8 +33,10 @@ fn prepare<'a>(group: &'a Group, name: &str, size: usize) -> Box<dyn FnMut() -> 
         "barrier" => Box::new(|| group.barrier()),
         "broadcast_into" => Box::new(move || group.broadcast(0, &mut one)),
         "broadcast" => Box::new(move || {
-            let own = if rank == 0 { std::mem::take(&mut one) } else { Vec::new() };
-            group.broadcast_vec(0, own).map(|data| one = data)
+            let mut len = data.len().to_le_bytes();
+            group.broadcast(0, &mut len)?;
+            let mut all = if rank == 0 { data.clone() } else { vec![0; usize::from_le_bytes(len)] };
+            group.broadcast(0, &mut all)
         }),
         "allgather_into" => Box::new(move || group.allgather(&mut two)),
         "allgather" => Box::new(move || group.allgather_each(&data).map(used)),
