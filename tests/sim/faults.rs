@@ -1,10 +1,12 @@
 //! Whatever goes wrong, and whenever, every rank ends with the right bytes or a true cause.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use rankwire_proto::error::Phase;
+use rankwire_proto::group::Collective;
 use rankwire_proto::{Cause, Result};
-use rankwire_tests::sim::{Fault, Group, Scenario, Step, Trial};
+use rankwire_tests::sim::{Ending, Fault, Group, Scenario, Step, Trial};
 
 use crate::{MS, SECOND, assert_all_fail, blocks, failure, seeds};
 
@@ -48,6 +50,32 @@ fn one_or_two_faults_at_random_moments() {
         let often = |phase: &Option<Phase>| seen.get(&(cause, *phase)) >= Some(&20);
         assert!(phases.iter().all(often), "{cause} is rare in {seen:?}");
     }
+}
+
+/// Without encryption, the bytes that a call gives may then be wrong.
+#[test]
+fn a_flipped_bit_never_hangs_or_panics() {
+    let mut caught = 0;
+    for seed in seeds(1000) {
+        let scenario = Scenario::any_layout(seed, 6);
+        let garble = Fault::Garble(seed as usize % scenario.launches.len(), seed as usize / 6 % 24);
+        let run = scenario.with_fault(Duration::ZERO, garble).run(async |world| {
+            let size = world.size();
+            for len in [8, 140_000 / size as usize] {
+                world.allgather(vec![0; len * size as usize]).await?;
+                world.collective(Collective::Broadcast(0), vec![0; len]).await?;
+                world.send((world.rank() + 1) % size, 0, vec![0; len * size as usize + 9]).await?;
+                world.receive(None, 0).await?;
+            }
+            let part = world.split(Some(world.rank() as i32 % 2), 0).await?;
+            let Some(part) = part else { return Ok(()) };
+            part.collective(Collective::Alltoall, vec![0; part.size() as usize]).await.map(drop)
+        });
+        let noticed =
+            |ending: &Ending| ending.error.as_ref().is_some_and(|e| e.cause == Cause::NotAPeer);
+        caught += usize::from(run.endings.iter().any(noticed));
+    }
+    assert!(caught > 0);
 }
 
 #[test]

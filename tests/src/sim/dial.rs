@@ -57,7 +57,8 @@ impl Driver<'_, '_> {
         let address = match target {
             Target::Root => Address::Root,
             Target::Local(contact) | Target::Remote(contact) => {
-                Address::Process(contact.pid as usize)
+                // A garbled contact leads to some other process.
+                Address::Process(contact.pid as usize % self.job.scenario.launches.len())
             }
         };
         self.add_dial(Some(link), address);

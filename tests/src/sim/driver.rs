@@ -185,6 +185,11 @@ impl Driver<'_, '_> {
             bytes.extend_from_slice(&slice[..slice.len().min(len - bytes.len())]);
         }
         if len > 0 {
+            if self.process.clean_writes == Some(0) {
+                bytes[self.network.rng.usize(..len.min(100))] ^= 1 << self.network.rng.u8(..8);
+            }
+            self.process.clean_writes =
+                self.process.clean_writes.and_then(|left| left.checked_sub(1));
             self.write(id, bytes.into());
         }
         len

@@ -40,6 +40,8 @@ pub(super) struct Process<'a> {
     pub stops: u8,
     /// It dies when this gets to 0.
     pub writes_left: usize,
+    /// How many more writes go out whole.
+    pub clean_writes: Option<usize>,
     pub wants_abort: bool,
 }
 
@@ -77,6 +79,7 @@ impl Process<'_> {
             turn_due: true,
             stops: 0,
             writes_left: usize::MAX,
+            clean_writes: None,
             wants_abort: false,
         }
     }

@@ -104,6 +104,8 @@ pub enum Fault {
     Cut(u32, Option<Duration>),
     /// Something on the path resets one of a process's connections to other hosts.
     Reset(usize),
+    /// A bit is flipped in a process's next write, after this many more.
+    Garble(usize, usize),
     /// Another thread of a process aborts the group of all ranks.
     Abort(usize),
 }

@@ -147,6 +147,7 @@ impl<'a> World<'a> {
         match fault {
             Fault::Kill(index, 0) => self.drive(index, &|driver| driver.die()),
             Fault::Kill(index, writes) => self.processes[index].writes_left = writes,
+            Fault::Garble(index, writes) => self.processes[index].clean_writes = Some(writes),
             Fault::KillRoot => self.drive(self.root(), &|driver| driver.die()),
             Fault::Stop(index, time) => {
                 self.threads(index).for_each(|thread| self.processes[thread].stops += 1);

@@ -22,7 +22,7 @@ const TARGETS: [(u32, Duration); 2] =
 
 #[derive(Parser)]
 struct Args {
-    /// The sizes of the jobs that join. A million ranks take about 8 GiB
+    /// The sizes of the jobs that join. A million ranks take about 7 GiB
     #[arg(long, value_delimiter = ',', default_value = "64,1024,16384,131072,1048576")]
     ranks: Vec<u32>,
     /// Leave out the collectives

@@ -11,8 +11,7 @@
 mod buffer;
 mod collective;
 mod failure;
-#[cfg(test)]
-mod golden;
+
 mod join;
 mod leave;
 pub mod limits;
@@ -24,6 +23,8 @@ mod request;
 mod stall;
 mod subgroup;
 mod table;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::io::IoSlice;

@@ -1,21 +1,24 @@
 //! Collectives. Those of one group run one at a time, in the order that they were made.
 
+mod cancel;
 mod exchange;
+mod layout;
 mod plan;
 mod transfer;
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::ops::Range;
+
 use std::sync::Arc;
 
 use self::exchange::Exchange;
+use self::layout::{Layout, describe};
 use self::transfer::Transfer;
 use super::buffer::{Buffer, zeroed};
-use super::limits::{MAX_MESSAGE, RUN_AHEAD_BYTES, RUN_AHEAD_CALLS, SMALL_COLLECTIVE};
+use super::limits::{RUN_AHEAD_BYTES, RUN_AHEAD_CALLS, SMALL_COLLECTIVE};
 use super::request::Work;
 use super::stall::Patience;
-use super::subgroup::{Sequel, digest};
+use super::subgroup::Sequel;
 use super::wire::{Call, CallKind, Header, Payload, Violation};
 use super::{GroupId, Members, Node, Outcome, RequestId, Set};
 use crate::error::Phase;
@@ -74,20 +77,6 @@ enum Stage {
     Flood(u32),
     Transfer,
     Finished,
-}
-
-/// Which part of the buffer each rank gives.
-enum Layout {
-    Even {
-        block: usize,
-        size: usize,
-    },
-    /// Where each block starts, and where the last one ends.
-    Uneven(Vec<usize>),
-    Single {
-        root: u32,
-        len: usize,
-    },
 }
 
 impl Calls {
@@ -298,45 +287,6 @@ impl Node {
         self.fail(group, error);
     }
 
-    pub(super) fn suspend_collective(&mut self, id: RequestId) {
-        let group = self.requests[id].group;
-        let kind = self.running(id).call.kind;
-        // An alltoall may have overwritten its input, so the caller could not make it again.
-        if kind == CallKind::Alltoall || self.calls(group).queue.back() != Some(&id) {
-            self.requests[id].orphan = true;
-            return self.abort(group, "it cancelled a collective that cannot be made again");
-        }
-        self.requests[id].memory.buffer.detach();
-        self.requests[id].blocking = false;
-        self.calls(group).suspended = Some(id);
-    }
-
-    /// Peers may hold what a cancelled call gave. So the next call takes it up again, and must be
-    /// the very same.
-    fn resume(&mut self, id: RequestId, call: Call, mut buffer: Buffer) -> Result<RequestId> {
-        let group = self.requests[id].group;
-        let running = self.running(id);
-        let (earlier, own) = (running.call, running.layout.block(running.members.rank()));
-        let held = self.requests[id].memory.buffer.bytes();
-        if earlier != call || held.get(own.clone()) != buffer.bytes().get(own) {
-            let summary = format!(
-                "{} cancelled {earlier}, and then called {call} {}",
-                self.local_party(),
-                if earlier == call { "with other data" } else { "in its place" },
-            );
-            let error = Error::new(Cause::CallMismatch, summary)
-                .with_phase(Phase::Call)
-                .with_ranks([self.me.id.rank].into_iter().collect())
-                .with_advice("repeat the cancelled call first, or shrink to a new group");
-            self.fail(group, error.clone());
-            return Err(error);
-        }
-        buffer.bytes_mut().copy_from_slice(held);
-        self.requests[id].memory.buffer = buffer;
-        self.calls(group).suspended = None;
-        Ok(id)
-    }
-
     fn calls(&mut self, group: GroupId) -> &mut Calls {
         &mut self.groups.entry(group).or_default().calls
     }
@@ -345,67 +295,6 @@ impl Node {
         match &mut self.requests[id].work {
             Work::Collective(running) => running,
             _ => unreachable!("a group's queue holds only collectives"),
-        }
-    }
-}
-
-/// Checks a call's arguments against a buffer of `len` bytes and a group of `size` ranks.
-fn describe(collective: Collective, len: usize, size: u32) -> Result<(Call, Layout)> {
-    if len as u64 > MAX_MESSAGE {
-        let summary = format!("a buffer of {len} bytes is over the limit of {MAX_MESSAGE}");
-        return Err(Error::new(Cause::LimitExceeded, summary));
-    }
-    let even = |kind| {
-        let (block, size) = (len / size as usize, size as usize);
-        if block * size != len {
-            return Err(Error::invalid(format!("{len} bytes are not {size} equal blocks")));
-        }
-        Ok((Call { kind, root: 0, size: block as u64 }, Layout::Even { block, size }))
-    };
-    match collective {
-        Collective::Barrier => Ok((Call::default(), Layout::Even { block: 0, size: 0 })),
-        Collective::Allgather => even(CallKind::Allgather),
-        Collective::Alltoall => even(CallKind::Alltoall),
-        Collective::Broadcast(root) if root >= size => {
-            Err(Error::invalid(format!("there is no root {root} among {size} ranks")))
-        }
-        Collective::Broadcast(root) => {
-            let call = Call { kind: CallKind::Broadcast, root, size: len as u64 };
-            Ok((call, Layout::Single { root, len }))
-        }
-        Collective::AllgatherV(sizes) => {
-            let mut starts = vec![0usize];
-            sizes
-                .iter()
-                .for_each(|&size| starts.push(starts[starts.len() - 1].saturating_add(size)));
-            let (count, total) = (sizes.len(), starts[sizes.len()]);
-            if count != size as usize || total != len {
-                return Err(Error::invalid(format!(
-                    "{count} sizes that add up to {total} bytes do not fit {size} ranks \
-                     and a buffer of {len} bytes"
-                )));
-            }
-            let size = digest(sizes.iter().map(|&size| size as u64));
-            Ok((Call { kind: CallKind::AllgatherV, root: 0, size }, Layout::Uneven(starts)))
-        }
-    }
-}
-
-impl Layout {
-    fn total(&self) -> usize {
-        match self {
-            Layout::Even { block, size } => block * size,
-            Layout::Uneven(starts) => starts[starts.len() - 1],
-            Layout::Single { len, .. } => *len,
-        }
-    }
-
-    fn block(&self, rank: u32) -> Range<usize> {
-        let index = rank as usize;
-        match self {
-            Layout::Even { block, .. } => index * block..(index + 1) * block,
-            Layout::Uneven(starts) => starts[index]..starts[index + 1],
-            Layout::Single { root, len } => 0..if rank == *root { *len } else { 0 },
         }
     }
 }

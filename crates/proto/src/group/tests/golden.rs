@@ -1,11 +1,12 @@
 //! Pins the wire format to golden.txt. A change to that file needs a new `handshake::VERSION`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::link::Outbox;
-use super::wire::{Blame, Call, CallKind, Control, Question, Topic};
-use super::{Answer, Buffer, Collective, Contact, GroupId, LinkId, Machine, Node, PeerId, Setup};
+use super::{contact, pair};
 use crate::error::{Icmp, Phase};
+use crate::group::link::Outbox;
+use crate::group::wire::{Blame, Call, CallKind, Control, Question, Topic};
+use crate::group::{Answer, Buffer, Collective, GroupId, LinkId, Machine, Node};
 use crate::judge::ListenerReport;
 use crate::{Cause, Error};
 
@@ -16,17 +17,6 @@ fn the_wire_format_is_unchanged() {
     };
     let now: String = controls().into_iter().chain(conversation()).map(line).collect();
     assert!(now == include_str!("golden.txt"), "it is now:\n{now}");
-}
-
-fn contact(rank: u32) -> Contact {
-    Contact {
-        id: PeerId { rank, nonce: 0xa0b0_c0d0 + rank },
-        host: "gpu-1".into(),
-        pid: 4000 + rank,
-        addresses: ["192.0.2.7", "2001:db8::7"].map(|ip| ip.parse().unwrap()).into(),
-        port: 40_000 + rank as u16,
-        device_port: 41_000,
-    }
 }
 
 /// One of each control message, in its frame.
@@ -84,15 +74,7 @@ fn controls() -> Vec<(String, Vec<u8>)> {
 /// What two ranks say to each other, which covers every other kind of frame.
 fn conversation() -> Vec<(String, Vec<u8>)> {
     const WORLD: GroupId = GroupId::WORLD;
-    let mut nodes = [0, 1].map(|rank| {
-        let agreed = vec![("A".into(), "1".into())];
-        let setup = Setup { me: contact(rank), nranks: 2, timeout: None, agreed };
-        Node::new(setup, Instant::now()).unwrap().0
-    });
-    nodes[0].lead_alone();
-    nodes[0].handle_accept(contact(1).id);
-    nodes[1].follow(contact(0).id, 4000);
-
+    let mut nodes = pair();
     let mut said = Vec::new();
     let mut step = |name: &str, call: &dyn Fn(&mut Node, u8)| {
         (0..).zip(&mut nodes).for_each(|(rank, node)| call(node, rank));
