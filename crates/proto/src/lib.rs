@@ -10,6 +10,7 @@ pub mod group;
 pub mod handshake;
 pub mod judge;
 mod key;
+pub mod proxy;
 mod rank_set;
 mod socket_type;
 mod text;

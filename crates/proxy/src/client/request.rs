@@ -1,0 +1,46 @@
+//! What a caller asks for.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::{Handle, Op};
+
+/// One call to a proxy. Its bytes and descriptors are copied when it is started.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub(super) handle: Handle,
+    pub(super) op: Op,
+    pub(super) bytes: &'a [u8],
+    pub(super) fds: &'a [BorrowedFd<'a>],
+    pub(super) timeout: Option<Duration>,
+}
+
+impl<'a> Request<'a> {
+    /// Asks for `op` on a logical connection.
+    pub fn new(handle: Handle, op: Op, bytes: &'a [u8]) -> Self {
+        Self { handle, op, bytes, fds: &[], timeout: None }
+    }
+
+    /// Opens a logical connection. The reply has its handle, and the handler's own bytes.
+    pub fn init(bytes: &'a [u8]) -> Self {
+        Self::new(Handle::default(), Op::INIT, bytes)
+    }
+
+    /// Closes a logical connection. It is answered once the connection's earlier calls have
+    /// finished and the handler has released it.
+    pub fn close(handle: Handle) -> Self {
+        Self::new(handle, Op::CLOSE, &[])
+    }
+
+    /// Passes copies of descriptors, to a process of this user on this host.
+    #[must_use]
+    pub fn with_fds(self, fds: &'a [BorrowedFd<'a>]) -> Self {
+        Self { fds, ..self }
+    }
+
+    /// Sets a time limit in place of the client's. [`Duration::MAX`] means none.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}

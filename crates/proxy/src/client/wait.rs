@@ -1,0 +1,147 @@
+//! One wait of a client: its deadline, its warnings, and its error.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use rankwire_proto::error::{Party, Phase};
+use rankwire_proto::judge::seconds;
+use rankwire_proto::proxy::Refusal;
+use rankwire_socket::{Cancel, Cause, Error, Result};
+
+use super::ClientOptions;
+use super::link::{Link, Socket, State};
+use crate::Op;
+
+const LINK_CHECK_EVERY: Duration = Duration::from_secs(1);
+const FIRST_WARNING: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub(super) struct Wait {
+    pub(super) op: Op,
+    started: Instant,
+    timeout: Duration,
+    /// These two count from `started`.
+    next_check: Duration,
+    next_warning: Duration,
+}
+
+impl Wait {
+    pub(super) fn new(op: Op, timeout: Duration) -> Self {
+        let started = Instant::now();
+        Self { op, started, timeout, next_check: LINK_CHECK_EVERY, next_warning: FIRST_WARNING }
+    }
+
+    /// Drives the link until `outcome` gives something, or gives `None` after `patience`.
+    pub(super) fn run<T>(
+        &mut self,
+        link: &Link,
+        state: &mut MutexGuard<State>,
+        patience: Duration,
+        mut outcome: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let (options, mut until) = (&link.options, None);
+        if !state.caller.outbox.is_empty() {
+            link.send(state);
+        }
+        loop {
+            if let Some(outcome) = outcome(state) {
+                return Ok(Some(outcome));
+            }
+            if let Socket::Failed(error) = &state.socket {
+                return Err(options.blame(self.op, error.clone()));
+            }
+            options.cancel.as_ref().map_or(Ok(()), Cancel::check)?;
+            let waited = self.started.elapsed();
+            // A dial that has the same time limit is about to say more than this wait could.
+            let is_dialling = matches!(state.socket, Socket::Dialling(_));
+            let defers = is_dialling && self.timeout >= options.timeout;
+            let timeout = if defers { Duration::MAX } else { self.timeout };
+            match until {
+                // The socket is looked at once even if the time is up: the answer may be there.
+                None => until = Some(waited.saturating_add(patience)),
+                Some(_) if waited >= timeout => return Err(self.stalled(options, state)),
+                Some(until) if waited >= until => return Ok(None),
+                Some(_) => {}
+            }
+            if waited >= self.next_check {
+                self.watch(link, state, waited);
+            }
+            let wake = self.next_check.min(timeout).min(until.unwrap_or_default());
+            link.drive(state, wake.saturating_sub(waited));
+        }
+    }
+
+    fn watch(&mut self, link: &Link, state: &mut MutexGuard<State>, waited: Duration) {
+        self.next_check = waited + LINK_CHECK_EVERY;
+        state.check_link(self.started + waited, self.started);
+        link.send(state);
+        if waited >= self.next_warning && link.options.warns {
+            self.next_warning = waited * 3;
+            tracing::warn!("still waiting: {}", self.stalled(&link.options, state));
+        }
+    }
+
+    fn stalled(&self, options: &ClientOptions, state: &mut State) -> Error {
+        let waited = self.started.elapsed();
+        let summary = format!("no answer in {}", seconds(waited));
+        let mut error = match &mut state.socket {
+            Socket::Failed(error) => error.clone(),
+            Socket::Dialling(Some(connector)) => connector.diagnosis(),
+            Socket::Dialling(None) => {
+                Error::new(Cause::NoAnswer, summary).with_note("the dial is still under way")
+            }
+            Socket::Open(connection) => match connection.check_link(Instant::now(), self.started) {
+                Err(error) => error,
+                Ok(health) if health.unanswered => {
+                    let silent_for = seconds(health.silent_for);
+                    Error::new(Cause::LinkLost, summary)
+                        .with_note(format!("its kernel was last heard {silent_for} ago"))
+                        .with_likely("that host is down, or the network loses our packets")
+                }
+                Ok(_) => Error::new(Cause::PeerStalled, summary)
+                    .with_peer(connection.peer_party())
+                    .with_note("the socket is still open")
+                    .with_likely(
+                        "its handler has not finished the call, nothing drives its service, or that process is stopped",
+                    ),
+            },
+        };
+        error.evidence.elapsed.get_or_insert(waited);
+        options.blame(self.op, error)
+    }
+}
+
+impl ClientOptions {
+    /// Adds the operation and both ends to an error.
+    #[cold]
+    pub(super) fn blame(&self, op: Op, mut error: Error) -> Error {
+        // A failure that came from elsewhere in the job keeps its own parties.
+        if error.ranks.is_empty() {
+            let (local, peer) =
+                (merged(&self.local, &error.local), merged(&self.peer, &error.peer));
+            error = error.with_local(local).with_peer(peer);
+        }
+        let peer = if self.peer == Party::default() { &error.peer } else { &self.peer };
+        let from = self.local.rank.map(|rank| format!(" from rank {rank}")).unwrap_or_default();
+        error.summary = format!("{op}{from} to the proxy of {peer} failed: {}", error.summary);
+        error.with_phase(Phase::Proxy)
+    }
+
+    #[cold]
+    pub(super) fn refused(&self, op: Op, refusal: &Refusal) -> Error {
+        let mut lines = refusal.text.lines();
+        let error = Error::new(refusal.cause, lines.next().unwrap_or("no reason was given"));
+        self.blame(op, lines.fold(error, |error, line| error.with_note(line.trim())))
+    }
+}
+
+fn merged(known: &Party, seen: &Party) -> Party {
+    let (known, seen) = (known.clone(), seen.clone());
+    Party {
+        rank: known.rank.or(seen.rank),
+        host: known.host.or(seen.host),
+        pid: known.pid.or(seen.pid),
+        address: seen.address.or(known.address),
+        interface: seen.interface.or(known.interface),
+    }
+}
