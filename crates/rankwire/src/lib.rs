@@ -30,6 +30,7 @@ mod engine;
 mod group;
 #[cfg(feature = "log")]
 pub mod log;
+pub mod proxy;
 mod request;
 mod root;
 mod sys;

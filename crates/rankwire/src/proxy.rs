@@ -1,0 +1,3 @@
+//! A connection manager for collective libraries.
+
+pub use rankwire_proxy::*;
