@@ -3,6 +3,7 @@
 
 mod addresses;
 mod check;
+mod faults;
 mod ifaces;
 mod kit;
 mod named_nic;

@@ -8,6 +8,7 @@ mod ifaces;
 mod link;
 mod listen;
 mod output;
+mod status;
 
 use std::ffi::OsString;
 
@@ -40,6 +41,8 @@ enum Command {
     Listen(link::Args),
     /// Open one typed connection and send 4 bytes, or say why that fails
     Dial(link::Args),
+    /// Ask this user's running jobs on this host who is waiting in what, and for whom
+    Status,
 }
 
 /// Runs the command, with the program's name first in `args`. Returns its exit status.
@@ -69,6 +72,7 @@ pub fn run_as(
         Command::Ifaces(args) => ifaces::run(&args, &mut output),
         Command::Listen(args) => listen::run(&args, &mut output),
         Command::Dial(args) => dial::run(&args, &mut output),
+        Command::Status => status::run(&mut output),
     };
     output.finish(result)
 }

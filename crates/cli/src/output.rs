@@ -124,7 +124,7 @@ impl Output {
     }
 }
 
-fn describe(error: &Error) -> Value {
+pub(crate) fn describe(error: &Error) -> Value {
     json!({ "cause": error.cause.name(), "message": error.to_string(), "diagnosis": error })
 }
 

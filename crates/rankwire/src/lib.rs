@@ -33,6 +33,7 @@ pub mod log;
 pub mod proxy;
 mod request;
 mod root;
+pub mod status;
 mod sys;
 mod thread;
 mod unique_id;

@@ -59,6 +59,11 @@ impl Wires {
         self.by_link.iter().flatten().map(|wire| &wire.connection)
     }
 
+    pub(crate) fn links(&self, wanted: impl Fn(&Connection) -> bool) -> Vec<LinkId> {
+        let is_wanted = |wire: &Option<Wire>| wire.as_ref().is_some_and(|w| wanted(&w.connection));
+        (0..self.by_link.len()).filter(|&link| is_wanted(&self.by_link[link])).map(LinkId).collect()
+    }
+
     pub(crate) fn handle_event(&mut self, link: LinkId, event: &Event, machine: &mut impl Machine) {
         let Some(connection) = self.get(link) else { return };
         let was_blocked = !connection.is_writable();

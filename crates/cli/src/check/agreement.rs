@@ -32,7 +32,7 @@ pub(super) fn declare(config: Config, settings: &Settings) -> Config {
     let variables: BTreeMap<_, _> = settings.variables().map(|v| (v.name(), v.value())).collect();
     MUST_AGREE.iter().fold(config, |config, &(name, default)| {
         let value = variables.get(name).copied().filter(|&value| Some(value) != default);
-        config.must_agree(name, value.unwrap_or(UNSET))
+        value.into_iter().fold(config, |config, value| config.must_agree(name, value))
     })
 }
 

@@ -147,6 +147,11 @@ impl Node {
         &self.me
     }
 
+    /// Whether the join has yet to succeed.
+    pub fn is_joining(&self) -> bool {
+        self.table.is_none()
+    }
+
     /// The first failure of a group, if it has had one.
     pub fn failure(&self, group: GroupId) -> Option<&Error> {
         self.groups.get(&group)?.failure.as_ref()

@@ -88,8 +88,8 @@ impl DialEvidence {
     fn summary(&self, path: &PathEvidence, cause: Cause) -> String {
         let local = self.local.rank.map_or(String::new(), |_| format!("{} ", self.local));
         let peer = match (self.peer.rank, path.address) {
-            (None, _) => path.target.clone(),
-            (Some(_), None) => format!("{} at {}", self.peer, path.target),
+            (None, _) if self.peer.host.is_none() => path.target.clone(),
+            (None, _) | (_, None) => format!("{} at {}", self.peer, path.target),
             (Some(_), address) => Party { address, ..self.peer.clone() }.to_string(),
         };
         let socket_type = self.socket_type;

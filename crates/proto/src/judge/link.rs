@@ -14,6 +14,8 @@ use crate::{Cause, Error};
 const SMALL_SEGMENT: u64 = 536;
 /// Longer than any round trip: a probe that is this old has not been answered.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
+/// A peer that waits for us is heard from more often than this.
+const SILENCE: Duration = Duration::from_secs(2);
 
 /// What `TCP_INFO` shows of a link at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +47,8 @@ pub struct LinkHealth {
     pub unanswered: bool,
     /// The peer's kernel answers but its process does not read: it is stopped or busy.
     pub peer_not_reading: bool,
+    /// It is unanswered, or the same bytes have been lost again and again.
+    pub in_doubt: bool,
 }
 
 /// Follows samples of one link, and tells a stopped peer from a lost link from an MTU black hole.
@@ -56,6 +60,7 @@ pub struct LinkWatch {
     silent_for: Duration,
     unanswered_since: Option<Duration>,
     stall: Option<Stall>,
+    heard_elsewhere: bool,
 }
 
 /// A stretch of retransmissions in which nothing was acknowledged.
@@ -69,6 +74,20 @@ struct Stall {
 }
 
 impl LinkWatch {
+    /// The peer's kernel has just answered on another connection.
+    pub fn note_heard(&mut self) {
+        self.heard_elsewhere = true;
+    }
+
+    /// What the last sample shows to be wrong, though it may yet heal.
+    pub fn trouble(&self, now: Duration, peer: impl FnOnce() -> Party) -> Option<Error> {
+        let (sample, at) = self.last.as_ref()?;
+        match self.stall.filter(|stall| stall.selective && self.silent_for <= SILENCE) {
+            Some(stall) => Some(selective_loss(sample, now.saturating_sub(stall.since), peer())),
+            None => self.is_unanswered(*at).then(|| self.lost(sample, peer())),
+        }
+    }
+
     /// Takes a sample. Fails once a call that has `waited` has seen `timeout` of trouble.
     pub fn observe(
         &mut self,
@@ -79,7 +98,9 @@ impl LinkWatch {
         peer: impl FnOnce() -> Party,
     ) -> Result<LinkHealth, Error> {
         let last = self.last.replace((sample, now));
-        let heard = last.is_some_and(|(last, _)| last.segments_in != sample.segments_in);
+        let elsewhere = std::mem::take(&mut self.heard_elsewhere);
+        let heard =
+            elsewhere || last.is_some_and(|(last, _)| last.segments_in != sample.segments_in);
         let gap = last.map_or(Duration::MAX, |(_, at)| now.saturating_sub(at));
         let at_most = if heard { gap } else { self.silent_for.saturating_add(gap) };
         self.silent_for = sample.heard_ago.min(at_most);
@@ -87,7 +108,7 @@ impl LinkWatch {
         let asking = sample.retransmits > 0 || sample.probes > 0;
         let since = self.unanswered_since.filter(|_| !heard).unwrap_or(now);
         self.unanswered_since = asking.then_some(since);
-        let unanswered = asking && now.saturating_sub(since) >= ANSWER_TIME;
+        let unanswered = self.is_unanswered(now);
 
         let acked = last.is_none_or(|(last, _)| last.bytes_acked != sample.bytes_acked);
         self.follow_stall(&sample, now, heard, acked);
@@ -99,12 +120,15 @@ impl LinkWatch {
             && waited.min(now.saturating_sub(stall.since)) >= timeout
             && self.silent_for < timeout
         {
-            let is_large = sample.bytes_in_flight > SMALL_SEGMENT;
-            let judge = if is_large { black_hole } else { one_way };
-            return Err(judge(&sample, now.saturating_sub(stall.since), peer()));
+            return Err(selective_loss(&sample, now.saturating_sub(stall.since), peer()));
         }
         let peer_not_reading = sample.window_shut && !unanswered;
-        Ok(LinkHealth { silent_for: self.silent_for, unanswered, peer_not_reading })
+        let in_doubt = unanswered || sample.retransmits > 1 && !sample.window_shut;
+        Ok(LinkHealth { silent_for: self.silent_for, unanswered, peer_not_reading, in_doubt })
+    }
+
+    fn is_unanswered(&self, now: Duration) -> bool {
+        self.unanswered_since.is_some_and(|since| now.saturating_sub(since) >= ANSWER_TIME)
     }
 
     fn follow_stall(&mut self, sample: &LinkSample, now: Duration, heard: bool, acked: bool) {
@@ -174,6 +198,11 @@ fn link_lost(peer: Party) -> Error {
         .with_peer(peer)
         .with_likely("that host lost power or hung, or the network between the two is down; a process that is only stopped or dead would still be answered for by its kernel")
         .with_advice("check that host, its NIC and its switch port; RANKWIRE_LINK_TIMEOUT sets how long an outage may last")
+}
+
+fn selective_loss(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {
+    let judge = if sample.bytes_in_flight > SMALL_SEGMENT { black_hole } else { one_way };
+    judge(sample, stalled_for, peer)
 }
 
 fn one_way(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {

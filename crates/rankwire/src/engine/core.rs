@@ -3,17 +3,18 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rankwire_proto::error::Phase;
 use rankwire_proto::group::{
     Action, Contact, GroupId, LinkId, Machine, Node, PeerId, RequestId, Setup, Target,
 };
-use rankwire_proto::{Cause, Error, Result, SocketType};
+use rankwire_proto::{Error, Result, SocketType};
 use rankwire_socket::{Connection, Event, Events, Poller, random_bytes};
 
+use super::desk::Desk;
 use super::dials::{Dials, Purpose};
 use super::election::Election;
 use super::journal::Journal;
 use super::listeners::Listeners;
+use super::liveness::Liveness;
 use super::services::Services;
 use super::venue::Venue;
 use crate::Link;
@@ -28,6 +29,7 @@ pub(crate) struct Core {
     pub(super) venue: Venue,
     pub(super) poller: Poller,
     pub(super) now: Instant,
+    pub(super) started: Instant,
     pub(super) wires: Wires,
     pub(super) listeners: Listeners,
     pub(super) dials: Dials,
@@ -35,6 +37,8 @@ pub(crate) struct Core {
     held_dials: VecDeque<(Instant, LinkId, Box<Target>)>,
     pub(super) election: Option<Election>,
     pub(super) services: Services,
+    pub(super) liveness: Liveness,
+    pub(super) desk: Desk,
     pub(super) journal: Journal,
 }
 
@@ -47,6 +51,10 @@ pub(super) enum Key {
     Service(usize),
     Election,
     Waker,
+    /// Our side connection for a link that is in doubt.
+    Side(LinkId),
+    SideCaller(usize),
+    Desk,
 }
 
 impl Core {
@@ -73,12 +81,15 @@ impl Core {
             venue,
             poller,
             now,
+            started: now,
             wires: Wires::default(),
             listeners,
             dials: Dials::default(),
             held_dials: VecDeque::new(),
             election: Some(Election::new(now)),
             services: Services::default(),
+            liveness: Liveness::default(),
+            desk: Desk::Unopened { nranks },
             journal: Journal::default(),
         };
         Ok((core, join))
@@ -94,16 +105,16 @@ impl Core {
         let unfinished = self.wires.has_unfinished().then_some(self.now);
         let election = self.election.as_ref().map(Election::deadline);
         let sockets = [self.listeners.deadline(), self.dials.deadline(), self.services.deadline()];
-        [self.node.poll_timeout(), unfinished, election, self.held_dials.front().map(|held| held.0)]
-            .into_iter()
-            .chain(sockets)
-            .flatten()
-            .min()
+        let held = self.held_dials.front().map(|held| held.0);
+        let watches = [self.liveness_deadline(), self.desk.deadline()];
+        let own = [self.node.poll_timeout(), unfinished, election, held];
+        own.into_iter().chain(sockets).chain(watches).flatten().min()
     }
 
     /// Acts on `events` and on whatever is due.
     pub(super) fn advance(&mut self, events: &Events) {
         self.read_clock();
+        self.open_desk_if_due();
         events.iter().for_each(|event| self.handle_event(&event));
         if self.deadline().is_some_and(|due| due <= self.now) {
             self.carry_out_actions();
@@ -117,6 +128,8 @@ impl Core {
             }
             self.advance_due_dials();
             self.expire_tickets();
+            self.check_due_links();
+            self.advance_desk(None);
             if self.node.poll_timeout().is_some_and(|due| due <= self.now) {
                 self.refresh_diagnoses();
                 self.node.handle_timeout();
@@ -154,6 +167,9 @@ impl Core {
     pub(super) fn add_wire(&mut self, link: LinkId, connection: Connection) {
         let me = self.node.contact().id.rank;
         self.journal.note(|| format!("rank {me} has a link to {}", Link::of(&connection)));
+        if !connection.is_unix() {
+            self.watch_join();
+        }
         self.wires.insert(link, connection, &mut self.node);
     }
 
@@ -161,6 +177,7 @@ impl Core {
     pub(super) fn close(&mut self) {
         (self.wires, self.listeners, self.dials, self.election) = Default::default();
         self.held_dials.clear();
+        (self.liveness, self.desk) = Default::default();
         self.close_services();
     }
 
@@ -173,6 +190,9 @@ impl Core {
             Key::Service(ticket) => drop(self.advance_dial(Purpose::Service(ticket), Some(event))),
             Key::Listener(index) => self.advance_listener(index, Some(event)),
             Key::Election => self.advance_election(Some(event)),
+            Key::Side(link) => self.advance_side(link, Some(event)),
+            Key::SideCaller(index) => self.read_side(index, Some(event)),
+            Key::Desk => self.advance_desk(Some(event)),
             Key::Waker => {}
         }
         // A dial that the node has dropped must not go on to connect.
@@ -191,49 +211,14 @@ impl Core {
                 Action::Close(link) => {
                     self.wires.remove(link);
                     self.held_dials.retain(|held| held.1 != link);
+                    self.liveness.forget(link);
                     self.cancel_dial(link);
                 }
                 Action::StopListening => self.listeners.close_host_name(),
                 Action::CheckLink(link, waited) => self.check_link(link, waited),
                 Action::Asked(asker) => self.handle_asked(asker),
                 Action::Answered(rank, answer) => self.handle_answer(rank, &answer),
-                Action::Warn(mut warning) => {
-                    warning.summary.insert_str(0, "still waiting: ");
-                    self.journal.warn(warning);
-                }
-            }
-        }
-    }
-
-    fn check_link(&mut self, link: LinkId, waited: Duration) {
-        let now = self.now;
-        let Some(connection) = self.wires.get(link) else { return };
-        let rank = PeerId::from(connection.peer_id()).rank;
-        let health = connection.check_link(now, now - waited);
-        let name_ranks = |mut error: Error| {
-            let (local, peer) = (self.node.contact().party(), self.node.party(rank));
-            (error.local.rank, error.local.host, error.local.pid) =
-                (local.rank, local.host, local.pid);
-            let peer = rankwire_proto::error::Party {
-                address: error.peer.address.or(peer.address),
-                ..peer
-            };
-            error.summary = match error.cause {
-                Cause::LinkLost => format!("{} has lost its link to {peer}", error.local),
-                _ => format!("{} cannot get large packets through to {peer}", error.local),
-            };
-            error.with_peer(peer).with_phase(Phase::Call)
-        };
-        match health {
-            Err(error) => self.node.handle_end(link, Some(name_ranks(error))),
-            Ok(health) => {
-                let silent = health.unanswered.then(|| {
-                    let seconds = health.silent_for.as_secs_f64();
-                    let note = format!("its kernel has not been heard from for {seconds:.1} s, and does not acknowledge what we send");
-                    name_ranks(Error::new(Cause::LinkLost, "").with_note(note))
-                        .with_likely("that host is down, or the network between the two is")
-                });
-                self.node.handle_trouble(link, silent);
+                Action::Warn(warning) => self.journal.long_wait(warning, self.now),
             }
         }
     }
@@ -247,6 +232,9 @@ impl From<Key> for u64 {
             Key::Service(ticket) => (2, ticket),
             Key::Election => (3, 0),
             Key::Waker => (4, 0),
+            Key::Side(link) => (5, link.0),
+            Key::SideCaller(index) => (6, index),
+            Key::Desk => (7, 0),
         };
         kind << 32 | index as u64
     }
@@ -260,6 +248,9 @@ impl From<u64> for Key {
             1 => Key::Listener(index),
             2 => Key::Service(index),
             3 => Key::Election,
+            5 => Key::Side(LinkId(index)),
+            6 => Key::SideCaller(index),
+            7 => Key::Desk,
             _ => Key::Waker,
         }
     }

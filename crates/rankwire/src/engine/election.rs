@@ -60,6 +60,7 @@ impl Core {
                     RootPlace::Nowhere => self.node.lead_alone(),
                     _ => self.node.lead(),
                 }
+                self.open_desk();
                 return Ok(());
             }
             let options = self.venue.dial_options(SocketType::BOOTSTRAP, me, None);

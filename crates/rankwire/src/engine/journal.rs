@@ -1,6 +1,8 @@
 //! What an engine has to say. It is logged once the lock is free, because a subscriber is the
 //! application's code, and may be slow or call us back.
 
+use std::time::Instant;
+
 use rankwire_proto::Error;
 
 /// How many findings are kept for the caller. All are logged.
@@ -10,6 +12,8 @@ const KEPT: usize = 64;
 pub(super) struct Journal {
     unlogged: Vec<Entry>,
     findings: Vec<Error>,
+    /// The last warning about a long wait.
+    long_wait: Option<(Error, Instant)>,
 }
 
 pub(super) enum Entry {
@@ -28,6 +32,17 @@ impl Journal {
             self.findings.push(finding.clone());
         }
         self.warn(finding);
+    }
+
+    /// A wait is long, though still within its deadline.
+    pub(super) fn long_wait(&mut self, mut warning: Error, now: Instant) {
+        self.long_wait = Some((warning.clone(), now));
+        warning.summary.insert_str(0, "still waiting: ");
+        self.warn(warning);
+    }
+
+    pub(super) fn long_wait_since(&self, since: Instant) -> Option<&Error> {
+        self.long_wait.as_ref().filter(|(_, at)| *at >= since).map(|(warning, _)| warning)
     }
 
     pub(super) fn warn(&mut self, warning: Error) {

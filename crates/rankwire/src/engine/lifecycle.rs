@@ -50,7 +50,7 @@ impl Engine {
             let weak = Arc::downgrade(&engine);
             let root =
                 Root::start(&engine.settings, address, &locked.venue.credentials, move |error| {
-                    fail_join(&weak, error)
+                    hear_from_root(&weak, error)
                 });
             locked.state.root = root?;
         }
@@ -86,6 +86,12 @@ impl Engine {
             root.fail(verdict.clone(), if early { LATECOMERS } else { Duration::ZERO });
         }
         let _ = locked.poll_once();
+        if error.cause == Cause::FdsExhausted && error.ranks.contains(locked.node.contact().id.rank)
+        {
+            // As the ranks that have been told go, those in the accept queue can be told too.
+            let _ = locked.wait(Patience::Until(locked.now + LATECOMERS), |_| None::<()>);
+        }
+        let error = locked.explain_missing_ranks(error);
         let advice = match error.cause {
             Cause::MissingRanks => locked.venue.advice.clone(),
             Cause::SettingsMismatch if !error.ranks.is_empty() => {
@@ -145,8 +151,11 @@ impl Locked<'_> {
     }
 }
 
-fn fail_join(engine: &Weak<Engine>, error: Error) {
+fn hear_from_root(engine: &Weak<Engine>, error: Error) {
     if let Some(Ok(mut locked)) = engine.upgrade().as_deref().map(Engine::lock) {
-        locked.fail_join(error);
+        match error.cause {
+            Cause::PortHijacked => locked.fail_join(error),
+            _ => locked.handle_finding(error),
+        }
     }
 }

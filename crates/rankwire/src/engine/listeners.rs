@@ -2,12 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use rankwire_proto::error::{Party, Phase};
 use rankwire_proto::group::{Answer, Machine, PeerId, Target};
-use rankwire_proto::{Result, SocketType};
+use rankwire_proto::judge::counted;
+use rankwire_proto::{Cause, Error, Result, SocketType};
 use rankwire_socket::{Connection, Event, Listener, Poller};
 use slab::Slab;
 
 use super::core::{Core, Key};
+use super::liveness::SIDE;
 use super::venue::Venue;
 use crate::config::Setting;
 
@@ -15,6 +18,8 @@ use crate::config::Setting;
 const MAX_MOVES: usize = 3;
 /// How long callers get to try one such port before there is another.
 const MOVE_EVERY: Duration = Duration::from_secs(3);
+/// How long a join may lack descriptors, which the application may be about to free.
+const STARVED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Listeners {
@@ -28,6 +33,8 @@ pub(super) struct Listeners {
     moves: Vec<(u16, Instant)>,
     /// Who waits for the probe to end.
     askers: Vec<Option<u32>>,
+    /// When a lack of descriptors, if it lasts, fails the join.
+    starved_until: Option<Instant>,
 }
 
 impl Listeners {
@@ -63,7 +70,8 @@ impl Listeners {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.open.iter().filter_map(|(_, listener)| listener.deadline()).min()
+        let listeners = self.open.iter().filter_map(|(_, listener)| listener.deadline());
+        listeners.chain(self.starved_until).min()
     }
 
     pub(super) fn has_pending(&self) -> bool {
@@ -100,6 +108,32 @@ impl Core {
         for index in due.map(|(index, _)| index).collect::<Vec<_>>() {
             self.advance_listener(index, None);
         }
+        if self.listeners.starved_until.take_if(|until| *until <= self.now).is_some() {
+            self.fail_if_starved();
+        }
+    }
+
+    /// Takes a finding of one of our listeners, or of our root's.
+    pub(super) fn handle_finding(&mut self, finding: Error) {
+        if finding.cause == Cause::FdsExhausted {
+            self.listeners.starved_until.get_or_insert(self.now + STARVED);
+        }
+        self.journal.finding(finding);
+    }
+
+    /// The ranks that we cannot accept would otherwise be reported as missing.
+    fn fail_if_starved(&mut self) {
+        let Some(mut error) = Poller::new().err().filter(|_| self.node.is_joining()) else {
+            return;
+        };
+        let me = Party { address: None, ..self.node.contact().party() };
+        error.summary = format!("{me} cannot accept the ranks that call it");
+        let links = counted(self.wires.connections().count() as u64, "link");
+        let need = format!("it has {links}; a host's leader needs one to each rank of its host");
+        let ranks = me.rank.into_iter().collect();
+        self.fail_join(
+            error.with_note(need).with_ranks(ranks).with_local(me).with_phase(Phase::Join),
+        );
     }
 
     pub(super) fn advance_listener(&mut self, index: usize, event: Option<&Event>) {
@@ -109,12 +143,15 @@ impl Core {
             self.accept(connection);
         }
         while let Some(finding) = self.listeners.open[index].take_finding() {
-            self.journal.finding(finding);
+            self.handle_finding(finding);
         }
         self.answer_askers();
     }
 
     fn accept(&mut self, mut connection: Connection) {
+        if connection.socket_type() == SIDE {
+            return self.accept_side(connection);
+        }
         if connection.socket_type() != SocketType::BOOTSTRAP {
             return self.services.accept(connection);
         }

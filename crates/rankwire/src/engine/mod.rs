@@ -4,11 +4,13 @@
 //! Other callers park meanwhile. Between calls the standby thread drives them.
 
 mod core;
+mod desk;
 mod dials;
 mod election;
 mod journal;
 mod lifecycle;
 mod listeners;
+mod liveness;
 mod services;
 mod standby;
 mod venue;

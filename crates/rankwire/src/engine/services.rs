@@ -129,6 +129,7 @@ impl Core {
 fn check_type(kind: SocketType) -> Result<()> {
     match kind {
         SocketType::BOOTSTRAP => Err(Error::invalid("bootstrap connections are the group's own")),
+        super::liveness::SIDE => Err(Error::invalid(format!("{kind} is reserved"))),
         _ => Ok(()),
     }
 }

@@ -80,6 +80,11 @@ impl Venue {
         self.unix_name(&format!("rank {}", u64::from(id)))
     }
 
+    /// What tells this job from others in `rankwire status`.
+    pub(super) fn job_tag(&self) -> u32 {
+        u128::from_le_bytes(self.key.tag(b"status")) as u32
+    }
+
     fn unix_name(&self, label: &str) -> Vec<u8> {
         format!("rankwire/{:032x}", u128::from_le_bytes(self.key.tag(label.as_bytes()))).into()
     }

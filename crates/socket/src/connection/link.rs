@@ -3,8 +3,8 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rankwire_proto::Result;
 use rankwire_proto::judge::{LinkHealth, LinkSample, LinkWatch};
+use rankwire_proto::{Error, Result};
 
 use super::Connection;
 
@@ -32,6 +32,18 @@ impl Connection {
             watch.state.observe(sample, now, waited, self.link_timeout, || self.peer_party());
         self.watch = Some(watch);
         health.map_err(|error| error.with_local(self.local_party()))
+    }
+
+    /// What the last [`check_link`](Self::check_link) found wrong, though it may yet heal.
+    pub fn link_trouble(&self, now: Instant) -> Option<Error> {
+        let watch = self.watch.as_ref()?;
+        let trouble = watch.state.trouble(now - watch.epoch, || self.peer_party())?;
+        Some(trouble.with_local(self.local_party()))
+    }
+
+    /// Tells the next [`check_link`](Self::check_link) that the peer answers on another connection.
+    pub fn note_peer_heard(&mut self) {
+        self.watch.iter_mut().for_each(|watch| watch.state.note_heard());
     }
 
     /// Roughly how many written bytes the peer has not got: over TCP those that its kernel has not

@@ -21,6 +21,8 @@ impl Node {
     pub(in crate::group) fn link_ended(&mut self, id: LinkId, error: Option<Error>) {
         let Some(link) = self.links.get(id) else { return };
         let (rank, state, needed) = (link.peer.rank, link.state, link.needed);
+        // A peer that has given up on a black hole cannot say so through it.
+        let error = link.trouble.clone().filter(|it| it.cause == Cause::MtuBlackHole).or(error);
         // When both dial at once, the peer may drop a dial that has just got through.
         let dropped = link.second && !link.decoder.has_begun() && error.is_none();
         let says_nothing =

@@ -1,6 +1,7 @@
 //! A node's side of [`Machine`]: frames are decoded here and passed to the part that owns them.
 
 use std::io::IoSlice;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -128,8 +129,10 @@ impl Node {
             Control::Leave(group) => self.handle_leave(from, group),
             Control::Spare => self.links.get_mut(link).into_iter().for_each(|l| l.spare = true),
             Control::Goodbye => self.handle_goodbye(link),
-            // The last two crossed the table on its way down.
-            Control::Ping | Control::Overdue | Control::Warning(_) => {}
+            // The peer waits, perhaps for bytes that we have written and the path has lost.
+            Control::Ping => self.links.act(Action::CheckLink(link, Duration::ZERO)),
+            // These crossed the table on its way down.
+            Control::Overdue | Control::Warning(_) => {}
             Control::Register(_)
             | Control::Top { .. }
             | Control::Attach(_)

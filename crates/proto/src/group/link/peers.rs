@@ -20,6 +20,8 @@ pub(in crate::group) struct Peer {
     pub gone: Option<Error>,
     /// When it last told us of a failure, and what that was.
     pub last_words: Option<Box<(Instant, String)>>,
+    /// It has asked why it cannot dial us.
+    has_asked: bool,
     pub credit: Credit,
 }
 
@@ -55,10 +57,16 @@ impl Node {
 
     /// Replies to an [`Action::Asked`].
     pub fn answer(&mut self, asker: Option<u32>, answer: Answer) {
-        match asker {
-            Some(origin) => self.route_answer(origin, self.me.id.rank, answer),
-            None => self.answer_root(answer),
+        let Some(origin) = asker else { return self.answer_root(answer) };
+        // A firewall or NAT may let a dial through the other way. A new port gets its turn first,
+        // which shows whether the old one is captured.
+        let has_moved = matches!(answer, Answer::Listening { moved_to: Some(_), .. });
+        let asked_before =
+            std::mem::replace(&mut self.peers.entry(origin).or_default().has_asked, true);
+        if (asked_before || !has_moved) && origin != self.me.id.rank && !self.has_said_goodbye() {
+            self.link_to(origin);
         }
+        self.route_answer(origin, self.me.id.rank, answer);
     }
 
     /// Whom to dial to reach `rank`, once the join is over.
@@ -146,10 +154,6 @@ impl Node {
 
     pub(super) fn route_ask(&mut self, origin: u32, target: u32) {
         if target == self.me.id.rank {
-            // A firewall or NAT may let a dial through the other way.
-            if origin != target && !self.has_said_goodbye() {
-                self.link_to(origin);
-            }
             return self.links.act(Action::Asked(Some(origin)));
         }
         if self.is_gone(target) {

@@ -199,7 +199,7 @@ impl Node {
         error.evidence.elapsed = Some(waited);
         let notes: [(&RankSet, &str); 4] = [
             (&blame.idle, "running, and not in this call or any other"),
-            (&blame.silent, "no answer to a question, though no connection has ended"),
+            (&blame.silent, "does not answer, though its connections are still open"),
             (&blame.waiting, "waiting in another call"),
             (&blame.left, "no longer in the group"),
         ];

@@ -1,19 +1,21 @@
 //! The dials in progress, and finding out why one does not connect.
 
+mod explain;
+
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use rankwire_proto::error::Phase;
 use rankwire_proto::group::{self, Answer, Contact, LinkId, Machine};
 use rankwire_proto::{Cause, Error, Result, SocketType};
 use rankwire_socket::{Connection, Dial, Event, ListenerReport, Target};
 
 use super::core::{Core, Key};
-use super::venue::RootPlace;
 use crate::Link;
 
 /// How often a dial that has not connected is diagnosed, and its rank asked about it.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// How long a port that a rank has moved to gets, before that rank is asked again.
+const NEW_PORT: Duration = Duration::from_millis(300);
 /// A peer that has taken the connection and says nothing is taken for slow this long.
 const SLOW_PEER: Duration = Duration::from_secs(5);
 
@@ -43,6 +45,8 @@ struct Dialling {
     /// The last diagnosis.
     trouble: Option<Error>,
     report: Option<ListenerReport>,
+    /// The newest port that the peer has opened for us.
+    moved_to: Option<u16>,
     /// Whether the tree may still reach the peer.
     on_tree: bool,
 }
@@ -50,6 +54,10 @@ struct Dialling {
 impl Dials {
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.timers.first().map(|timer| timer.0)
+    }
+
+    pub(super) fn troubles(&self) -> impl Iterator<Item = &Error> {
+        self.by_purpose.values().filter_map(|dialling| dialling.trouble.as_ref())
     }
 
     pub(super) fn remove(&mut self, purpose: Purpose) {
@@ -107,6 +115,7 @@ impl Core {
             timer: started,
             trouble: None,
             report: None,
+            moved_to: None,
             on_tree: true,
         };
         match registered {
@@ -148,11 +157,14 @@ impl Core {
 
     /// Drops a link's dial. If it was in trouble, the group has found another way.
     pub(super) fn cancel_dial(&mut self, link: LinkId) {
-        let dialling =
-            self.dials.take(Purpose::Link(link)).filter(|dialling| dialling.peer.is_some());
-        let trouble =
-            dialling.filter(|d| self.now - d.started >= CHECK_EVERY).and_then(|d| d.trouble);
-        trouble.into_iter().for_each(|trouble| self.journal.finding(trouble));
+        let Some(dialling) = self.dials.take(Purpose::Link(link)) else { return };
+        // A refusal alone may only mean that the rank has left.
+        let is_notable = dialling.report.is_some()
+            || self.node.is_joining()
+            || self.now - dialling.started >= CHECK_EVERY;
+        if let Some(trouble) = dialling.trouble.filter(|_| is_notable && dialling.peer.is_some()) {
+            self.journal.finding(trouble.with_note("the group has found another way"));
+        }
     }
 
     pub(super) fn handle_answer(&mut self, rank: u32, answer: &Answer) {
@@ -163,14 +175,18 @@ impl Core {
             let refused = dialling.dial.cause(self.now) == Some(Cause::Refused);
             match *answer {
                 Answer::Listening { report, moved_to } => {
-                    dialling.report = Some(report);
+                    if dialling.report.replace(report).is_none() {
+                        dialling.next_check = self.now + NEW_PORT;
+                    }
                     let moved = dialling
                         .peer
                         .clone()
                         .zip(moved_to)
                         .map(|(peer, port)| Contact { port, ..peer });
+                    self.diagnose(purpose, &mut dialling);
                     let targets = moved.iter().flat_map(|moved| self.venue.remote_targets(moved));
                     targets.for_each(|target| dialling.dial.add_target(target));
+                    dialling.moved_to = moved_to;
                 }
                 Answer::Unknown if !refused => dialling.on_tree = false,
                 Answer::Left | Answer::Unknown => {
@@ -178,7 +194,6 @@ impl Core {
                     continue;
                 }
             }
-            self.diagnose(purpose, &mut dialling);
             self.run_dial(purpose, dialling, None);
         }
     }
@@ -197,7 +212,8 @@ impl Core {
             }
             Ok(Some(connection)) => {
                 self.note_detour(&mut dialling, &connection);
-                if let (Purpose::Link(_), None) = (purpose, &dialling.peer) {
+                if let (Purpose::Link(link), None) = (purpose, &dialling.peer) {
+                    self.liveness.root = Some(link);
                     match self.venue.leader_addresses(&connection) {
                         Ok(addresses) => self.node.set_addresses(addresses),
                         Err(error) => self.fail_join(error),
@@ -237,8 +253,14 @@ impl Core {
     fn try_root_at_home(&self, dial: &mut Dial) {
         let me = self.node.contact();
         let is_rank_zero = |link: &Link| link.peer == Some(0) && link.addresses.is_none();
-        if me.id.rank == 0 || self.links().iter().any(is_rank_zero) {
-            let targets = self.venue.root_targets_at_home(&me.host, dial.cause(self.now));
+        let cause = dial.cause(self.now);
+        // A reset from our own link is another host's, where a second rank 0 may be about to start.
+        let is_next_door = || {
+            cause == Some(Cause::Refused)
+                && dial.evidence(self.now).paths.iter().all(|path| path.gateway.is_none())
+        };
+        if (me.id.rank == 0 || self.links().iter().any(is_rank_zero)) && !is_next_door() {
+            let targets = self.venue.root_targets_at_home(&me.host, cause);
             targets.into_iter().for_each(|target| dial.add_target(target));
         }
     }
@@ -249,44 +271,6 @@ impl Core {
             self.node.handle_trouble(link, Some(trouble.clone()));
         }
         dialling.trouble = Some(trouble);
-    }
-
-    fn judge(&self, dialling: &Dialling) -> Error {
-        let mut evidence = dialling.dial.evidence(self.now);
-        evidence.local = self.node.contact().party();
-        evidence.local.address = None;
-        evidence.peer = dialling.peer.as_ref().map(Contact::party).unwrap_or_default();
-        evidence.listener = dialling.report;
-        let mut error = self.venue.blame_loopback(dialling.peer.as_ref(), evidence.judge());
-        match (&dialling.peer, &self.venue.root) {
-            (None, RootPlace::Fixed(root)) => {
-                error = error.with_note(format!("that is the root, from {}", root.given))
-            }
-            (None, _) => {
-                error = error
-                    .with_note("that is the root, from the unique id, which is good for one join")
-            }
-            // The table says that a rank listens there, and it does not answer over the tree either.
-            (Some(_), _) if error.cause == Cause::NotAPeer && dialling.dial.awaits_reply() => {
-                error.cause = Cause::PeerStalled;
-                error = error
-                    .with_likely("that process is stopped, or a NAT rule gives its port to a program that says nothing")
-                    .with_advice("look at the state of that process");
-            }
-            _ => {}
-        }
-        error
-    }
-
-    fn gone(&self, dialling: &Dialling, answer: &Answer) -> Error {
-        let mut error = self.judge(dialling);
-        error.cause = Cause::PeerExited;
-        error.summary = format!("{} has closed its groups or exited", error.peer);
-        (error.likely, error.advice) = (None, None);
-        error.with_phase(Phase::Dial).with_note(match answer {
-            Answer::Left => "its neighbour in the tree saw it go",
-            _ => "nothing listens on its port, and the tree no longer reaches it",
-        })
     }
 
     /// Reports what a dial had to work around.
@@ -302,19 +286,12 @@ impl Core {
             return;
         };
         let port = address.port();
-        let Some(mut finding) =
+        let Some(finding) =
             dialling.trouble.take().filter(|_| ![peer.port, peer.device_port].contains(&port))
         else {
             return;
         };
         self.dials.moved.push((peer.id.rank, port));
-        finding.cause = Cause::PortHijacked;
-        finding.summary = format!(
-            "{} cannot be reached at that port, and has moved to port {port}",
-            peer.party()
-        );
-        self.journal.finding(
-            finding.with_likely(format!("a firewall or NAT rule takes port {}", peer.port)),
-        );
+        self.journal.finding(explain::moved(finding, peer, port));
     }
 }

@@ -1,6 +1,7 @@
 //! The root: a thread that runs the matchmaker until the join has ended.
 
-use std::net::IpAddr;
+mod capture;
+
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use rankwire_socket::{
     Poller, Retry, Waker, random_bytes, random_key,
 };
 
+use self::capture::{PortCheck, find_capture};
 use crate::config::{RootAddress, Setting};
 use crate::wires::Wires;
 use crate::{Settings, thread};
@@ -21,8 +23,6 @@ const LISTENER: u64 = 1 << 32;
 const WAKER: u64 = 2 << 32;
 /// An id may wait in a queue before anyone uses it.
 const UNUSED_LIFE: Duration = Duration::from_secs(3600);
-/// A join that takes this long makes a root at a fixed address check that its port is not captured.
-const PROBE_AFTER: Duration = Duration::from_millis(200);
 /// How many ports the root of a unique id tries, in search of one that is not captured.
 const PORT_DRAWS: usize = 4;
 /// How long whoever holds a fixed root's port gets to show that it is this job's root.
@@ -50,9 +50,9 @@ struct Service {
     ends: Option<Instant>,
     /// How long the root of a unique id repeats its verdict.
     linger: Option<Duration>,
-    probe: Option<(Instant, IpAddr)>,
-    /// Hears that the root's port is captured.
-    on_capture: Box<dyn Fn(Error) + Send>,
+    port_check: Option<PortCheck>,
+    /// Hears of strangers and the like, and that the root's port is captured.
+    on_finding: Box<dyn Fn(Error) + Send>,
 }
 
 /// Starts the root of a unique id, on any port.
@@ -79,21 +79,16 @@ pub(crate) fn start_anywhere(settings: &Settings) -> Result<Endpoint> {
     Ok(endpoint)
 }
 
-fn find_capture(listener: &mut Listener, ip: IpAddr) -> Option<Error> {
-    listener.probe(ip, Instant::now()).ok()?;
-    while let Some(due) = listener.deadline().filter(|_| listener.is_probing()) {
-        std::thread::sleep(
-            due.saturating_duration_since(Instant::now()).min(Duration::from_millis(2)),
-        );
-        listener.progress(&Deadline::now()).ok()?;
-    }
-    std::iter::from_fn(|| listener.take_finding())
-        .find(|finding| finding.cause == Cause::PortHijacked)
-}
-
 fn listen_options(settings: &Settings, credentials: Credentials, rank: u32) -> ListenOptions {
     let id = PeerId { rank, nonce: u32::from_le_bytes(random_bytes()) }.into();
     ListenOptions { id, ..settings.listen_options(credentials, SocketType::BOOTSTRAP) }
+}
+
+impl RootAddress {
+    /// A line of evidence for any failure that involves this address.
+    pub(crate) fn note(&self) -> String {
+        format!("ranks meet at the root, which rank 0 starts at {}", self.given)
+    }
 }
 
 impl Root {
@@ -103,7 +98,7 @@ impl Root {
         settings: &Settings,
         address: &RootAddress,
         credentials: &Credentials,
-        on_capture: impl Fn(Error) + Send + 'static,
+        on_finding: impl Fn(Error) + Send + 'static,
     ) -> Result<Option<Self>> {
         let bind = address.bind();
         let listener =
@@ -111,13 +106,12 @@ impl Root {
                 Err(error) if error.cause == Cause::PortInUse && is_ours(address, credentials) => {
                     return Ok(None);
                 }
-                listener => listener
-                    .map_err(|error| error.with_note(format!("the root is {}", address.given)))?,
+                listener => listener.map_err(|error| error.with_note(address.note()))?,
             };
         let mut service = Service::new(listener, true)?;
-        service.probe = bind.ip.map(|ip| (Instant::now() + PROBE_AFTER, ip));
-        service.on_capture = Box::new(on_capture);
+        service.on_finding = Box::new(on_finding);
         let (stop, waker) = (service.stop.clone(), Waker::new(&service.poller, WAKER)?);
+        service.port_check = PortCheck::new(settings, address, &waker);
         Ok(Some(Self {
             stop,
             waker,
@@ -164,8 +158,8 @@ impl Service {
             stop: Arc::default(),
             ends: None,
             linger: None,
-            probe: None,
-            on_capture: Box::new(drop),
+            port_check: None,
+            on_finding: Box::new(|finding| tracing::warn!("{finding}")),
         })
     }
 
@@ -181,7 +175,12 @@ impl Service {
             }
             let listener = self.listener.as_ref().and_then(Listener::deadline);
             let unfinished = self.wires.has_unfinished().then_some(now);
-            let next = [listener, unfinished, self.ends, self.probe.map(|probe| probe.0)];
+            let next = [
+                listener,
+                unfinished,
+                self.ends,
+                self.port_check.as_ref().and_then(PortCheck::deadline),
+            ];
             let timeout =
                 next.into_iter().flatten().min().map(|next| next.saturating_duration_since(now));
             if let Err(error) = self.poller.wait(&mut events, timeout) {
@@ -199,13 +198,13 @@ impl Service {
     }
 
     fn handle_time(&mut self, now: Instant) {
-        if let Some(((_, ip), listener)) =
-            self.probe.take_if(|probe| probe.0 <= now).zip(self.listener.as_mut())
-        {
-            // With no probe there is no finding, which is all that its failure costs.
-            let _ = listener.probe(ip, now);
-        }
         self.advance_listener(None, now);
+        if let Some((check, listener)) = self.port_check.as_mut().zip(self.listener.as_mut())
+            && let Some(verdict) = check.advance(listener, now)
+        {
+            self.matchmaker.fail(verdict.clone());
+            (self.on_finding)(verdict);
+        }
         if let Some(stop) = &mut *self.stop.lock() {
             stop.verdict.take().into_iter().for_each(|verdict| self.matchmaker.fail(verdict));
             self.ends = Some(stop.at);
@@ -231,11 +230,9 @@ impl Service {
             }
         }
         while let Some(finding) = listener.take_finding() {
-            if finding.cause == Cause::PortHijacked {
-                self.matchmaker.fail(finding.clone());
-                (self.on_capture)(finding);
-            } else {
-                tracing::warn!("{finding}");
+            match &mut self.port_check {
+                Some(check) if finding.cause == Cause::PortHijacked => check.record(finding),
+                _ => (self.on_finding)(finding),
             }
         }
     }
