@@ -26,7 +26,7 @@ fn missing_ranks_are_named_as_ranges_by_all_that_came() {
     Cluster::each(3, |cluster| {
         let mut job = cluster.check(3, "--timeout 2");
         job.ranks.drain(5..);
-        job.ranks.remove(1);
+        drop(job.ranks.remove(1));
         for rank in job.run() {
             assert_fails(&rank, "missing-ranks", "1,5-8", &["ranks 0,2-4 joined", "2 hosts"]);
         }

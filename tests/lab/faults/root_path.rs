@@ -62,7 +62,7 @@ fn a_silent_drop() {
 fn a_root_that_never_starts() {
     Cluster::each(2, |cluster| {
         let mut job = cluster.check(2, "--timeout 1");
-        job.ranks.remove(0);
+        drop(job.ranks.remove(0));
         for rank in job.run() {
             let error = assert_fails(&rank, "refused", "", &["ECONNREFUSED", "rank 0"]);
             assert_eq!(error.peer.address, Some(cluster.root()));
