@@ -338,3 +338,23 @@ fn a_new_ipv6_address_is_waited_for() {
     assert!(hosts[1].sh("ip address").contains("tentative"));
     check(&hosts, "[fd00::1]:29500", &[("NCCL_SOCKET_IFNAME", "eth0")]);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn named_joins_that_overlap_at_one_address_take_turns() {
+    let hosts = Lab::new().cluster(2);
+    let join = |name: &'static str, rank: u32| {
+        hosts[rank as usize].spawn(move || {
+            let config = Config::isolated([("RANKWIRE_TIMEOUT", "10")]);
+            let config = config.root("10.0.0.1:29500").job_key("k").name(name);
+            let mut all = [name.as_bytes()[0]; 2];
+            Group::join(&config, rank, 2)?.allgather(&mut all).map(|()| all)
+        })
+    };
+    let roots = [join("a", 0), join("b", 0)];
+    // Longer than an unnamed join waits for its port.
+    thread::sleep(Duration::from_secs(1));
+    for ranks in [[join("a", 1), join("b", 1)], roots] {
+        assert_eq!(ranks.map(|rank| rank.join().unwrap()), [Ok(*b"aa"), Ok(*b"bb")]);
+    }
+}

@@ -36,16 +36,15 @@ pub(super) fn run(
     program: &[OsString],
     output: &mut Output,
 ) -> Result<()> {
-    let random = || format!("{:032x}", u128::from_ne_bytes(random_bytes()));
     let settings = config.load()?;
-    let key = settings.given(Setting::JobKey).map_or_else(random, |key| key.value().to_owned());
-    let name = random();
-    let config = config.one_host().name(&name).job_key(&key);
+    // A key of its own keeps this job apart from every other.
+    let key = format!("{:032x}", u128::from_ne_bytes(random_bytes()));
+    let config = config.one_host().job_key(&key);
 
     let mut others = Others::new().map_err(|error| os_error("start the ranks", error))?;
     for rank in 1..nranks {
         let mut command = Command::new(&program[0]);
-        command.args(&program[1..]).args(["check", "--json", "--local-job", &name]);
+        command.args(&program[1..]).args(["check", "--json", "--by-local"]);
         command.args([format!("--rank={rank}"), format!("--nranks={nranks}")]);
         command.args([
             format!("--bytes={}", args.bytes),

@@ -45,9 +45,9 @@ pub(crate) struct Args {
     /// Then stay for S seconds, with a barrier ten times a second
     #[arg(long, value_name = "S", default_value = "0", hide_default_value = true, value_parser = seconds)]
     hold: Duration,
-    /// The name of the `--local` job that started this process.
+    /// This process was started by `--local`.
     #[arg(long, hide = true)]
-    local_job: Option<String>,
+    by_local: bool,
 }
 
 /// One process of the check.
@@ -76,8 +76,8 @@ pub(crate) fn run(args: &Args, program: &[OsString], output: &mut Output) -> Res
     if let Some(nranks) = args.local {
         return local::run(args, config, nranks, program, output);
     }
-    if let Some(name) = &args.local_job {
-        config = config.one_host().name(name);
+    if args.by_local {
+        config = config.one_host();
     }
 
     let rank = match (args.rank, args.nranks) {

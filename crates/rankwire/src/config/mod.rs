@@ -154,6 +154,7 @@ impl Config {
     }
 
     /// Names the join, to keep it apart from others that overlap with it at the same address.
+    /// At a port that is written out they take turns, and rank 0 waits for its turn as it starts.
     #[must_use]
     pub fn name(mut self, name: &str) -> Self {
         name.clone_into(&mut self.name);

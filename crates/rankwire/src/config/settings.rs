@@ -96,6 +96,11 @@ impl Settings {
         &self.agreed
     }
 
+    /// Whether the join has a name.
+    pub(crate) fn is_named(&self) -> bool {
+        !self.name.is_empty()
+    }
+
     /// The flag that ends waits.
     pub fn cancel(&self) -> Option<&Cancel> {
         self.cancel.as_ref()

@@ -27,6 +27,8 @@ const UNUSED_LIFE: Duration = Duration::from_secs(3600);
 const PORT_DRAWS: usize = 4;
 /// How long whoever holds a fixed root's port gets to show that it is this job's root.
 const HOLDER_PATIENCE: Duration = Duration::from_millis(300);
+/// How often a named join asks whether the address is free yet.
+const TURN_CHECK: Duration = Duration::from_millis(20);
 
 /// A root that rank 0's join has started. Dropping it stops the root.
 pub(crate) struct Root {
@@ -100,14 +102,7 @@ impl Root {
         credentials: &Credentials,
         on_finding: impl Fn(Error) + Send + 'static,
     ) -> Result<Option<Self>> {
-        let bind = address.bind();
-        let listener =
-            match Listener::bind(&bind, &listen_options(settings, credentials.clone(), 0)) {
-                Err(error) if error.cause == Cause::PortInUse && is_ours(address, credentials) => {
-                    return Ok(None);
-                }
-                listener => listener.map_err(|error| error.with_note(address.note()))?,
-            };
+        let Some(listener) = take_address(settings, address, credentials)? else { return Ok(None) };
         let mut service = Service::new(listener, true)?;
         service.on_finding = Box::new(on_finding);
         let (stop, waker) = (service.stop.clone(), Waker::new(&service.poller, WAKER)?);
@@ -138,12 +133,41 @@ impl Drop for Root {
     }
 }
 
-/// Only a holder of the key can refuse us for our type, and a refused caller disturbs no join.
-fn is_ours(address: &RootAddress, credentials: &Credentials) -> bool {
+/// Listens at a fixed root's address, unless this join's root is there already.
+fn take_address(
+    settings: &Settings,
+    address: &RootAddress,
+    credentials: &Credentials,
+) -> Result<Option<Listener>> {
+    let (bind, options) = (address.bind(), listen_options(settings, credentials.clone(), 0));
+    let deadline = settings.deadline();
+    let mut may_wait = settings.is_named();
+    loop {
+        let error = match Listener::bind(&bind, &options) {
+            Ok(listener) => return Ok(Some(listener)),
+            Err(error) => error,
+        };
+        let is_held = error.cause == Cause::PortInUse;
+        match is_held.then(|| holders_answer(address, credentials)).flatten() {
+            Some(Cause::WrongType) => return Ok(None),
+            // Joins with names may overlap, and then take turns. The holder may just have left.
+            Some(cause) if may_wait && !deadline.has_passed(Instant::now()) => {
+                may_wait = cause == Cause::WrongJob;
+                deadline.check_cancel()?;
+                std::thread::sleep(TURN_CHECK);
+            }
+            _ => return Err(error.with_note(address.note())),
+        }
+    }
+}
+
+/// How the holder of the root's port refuses a dial. Only a holder of the key can refuse us for our
+/// type, and a refused caller disturbs no join.
+fn holders_answer(address: &RootAddress, credentials: &Credentials) -> Option<Cause> {
     let options = DialOptions::new(credentials.clone(), SocketType::UNKNOWN);
     let options = DialOptions { wanted: ANY_ID, retry: Retry::Never, ..options };
     let refusal = Dial::new(address.targets(), &options).connect(&Deadline::after(HOLDER_PATIENCE));
-    refusal.is_err_and(|error| error.cause == Cause::WrongType)
+    refusal.err().map(|error| error.cause)
 }
 
 impl Service {
