@@ -1,6 +1,7 @@
 //! Tests against real libraries and launchers, one module a peer. `tests/run` installs them.
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic as the test does")]
 
+mod c;
 mod launchers;
 mod nccl_peer;
 mod nccl_selector;
