@@ -126,6 +126,11 @@ impl Call<'_, '_> {
         &mut self.request.fds
     }
 
+    /// False for a [post](crate::Client::post), whose reply or error goes nowhere.
+    pub fn is_answered(&self) -> bool {
+        self.request.is_answered
+    }
+
     /// Who is calling.
     pub fn peer(&self) -> Peer {
         self.client.peer

@@ -34,10 +34,13 @@ pub mod proxy;
 mod request;
 mod root;
 pub mod status;
+pub mod store;
 mod sys;
-mod thread;
+
 mod unique_id;
 mod wires;
+
+use rankwire_socket::thread;
 
 pub use config::{Config, Settings};
 pub use group::{Blocks, Envelope, Group, Link, OwnedBuffer};

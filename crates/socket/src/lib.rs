@@ -40,6 +40,7 @@ mod poller;
 mod random;
 mod stream;
 mod sys;
+pub mod thread;
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
 mod tls;
 

@@ -52,6 +52,11 @@ type Set<K> = std::collections::HashSet<K, foldhash::fast::FixedState>;
 pub struct GroupId(u64);
 
 impl GroupId {
+    /// The id as a number.
+    pub fn number(self) -> u64 {
+        self.0
+    }
+
     /// The group of everyone who joined.
     pub const WORLD: GroupId = GroupId(0);
 }

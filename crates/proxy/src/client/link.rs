@@ -46,7 +46,8 @@ impl Link {
     pub(super) fn new(socket: Socket, options: ClientOptions) -> Result<Self> {
         let poller = Poller::new()?;
         let waker = Waker::new(&poller, WAKE)?;
-        options.cancel.iter().for_each(|cancel| cancel.subscribe(&waker));
+        let bell = options.alarm.as_ref().map(|alarm| &alarm.bell);
+        options.cancel.iter().chain(bell).for_each(|cancel| cancel.subscribe(&waker));
         let events = Some(Events::with_capacity(2));
         let mut state = State { caller: Caller::default(), socket, events, buffer: Vec::new() };
         if let Socket::Open(connection) = &mut state.socket {
@@ -121,7 +122,10 @@ impl Link {
         timeout: Duration,
     ) -> Result<()> {
         let deadline = Deadline::after(timeout.min(DIAL_SLICE));
-        let dialled = MutexGuard::unlocked(state, || connector.progress(&deadline))?;
+        let dialled = match MutexGuard::unlocked(state, || connector.progress(&deadline)) {
+            Err(error) if error.cause == Cause::Cancelled => None,
+            dialled => dialled?,
+        };
         if let Socket::Dialling(_) = state.socket {
             state.socket = match dialled {
                 Some(mut connection) => {

@@ -1,5 +1,6 @@
 //! The client: calls that block and calls that are polled, from any number of threads.
 
+mod alarm;
 mod connector;
 mod link;
 mod request;
@@ -7,7 +8,7 @@ mod wait;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
@@ -15,6 +16,7 @@ use rankwire_proto::error::Party;
 use rankwire_proto::proxy::Refusal;
 use rankwire_socket::{Cancel, Cause, Connection, Dial, Error, Result, os_error};
 
+pub use self::alarm::Alarm;
 pub use self::connector::Connector;
 use self::connector::TimedDial;
 use self::link::{Link, Socket, State};
@@ -37,8 +39,8 @@ pub struct ClientOptions {
     pub timeout: Duration,
     /// Ends waits with `cancelled` while it is set.
     pub cancel: Option<Cancel>,
-    /// Whether a call that has waited for 10 s logs warnings. On by default.
-    pub warns: bool,
+    /// Fails every call once it is raised.
+    pub alarm: Option<Alarm>,
     /// This end.
     pub local: Party,
     /// The service's end.
@@ -48,7 +50,7 @@ pub struct ClientOptions {
 impl Default for ClientOptions {
     fn default() -> Self {
         let (timeout, local, peer) = (Duration::from_secs(600), Party::default(), Party::default());
-        Self { timeout, cancel: None, warns: true, local, peer }
+        Self { timeout, cancel: None, alarm: None, local, peer }
     }
 }
 
@@ -59,10 +61,6 @@ impl Default for ClientOptions {
 /// clone and the last [`Pending`] are dropped, the service releases what is still open.
 #[derive(Clone)]
 pub struct Client(Arc<Link>);
-
-/// A [`Client`] that does not keep the socket open.
-#[derive(Clone, Debug)]
-pub struct WeakClient(Weak<Link>);
 
 /// A call in flight. Dropping it withdraws the call, and closes whatever the call would have given.
 #[derive(Debug)]
@@ -113,17 +111,17 @@ impl Client {
     /// Sends a request that gets no answer, and waits only until the socket has taken it. The
     /// handler sees it before any later request of this client. Its failure is only logged, there.
     pub fn post(&self, request: Request) -> Result<()> {
-        if request.op == Op::INIT {
+        if request.label.op == Op::INIT {
             return Err(Error::invalid("an init cannot be posted: its answer has the handle"));
         }
         let (mut state, fds) = self.admit(&request)?;
-        state.caller.post(request.handle, request.op, request.bytes, fds);
+        state.caller.post(request.handle, request.label.op, request.bytes, fds);
         self.send_all(&mut state, &request)
     }
 
     /// Waits until the socket is connected and has taken every call so far.
     pub fn flush(&self) -> Result<()> {
-        self.send_all(&mut self.0.lock()?, &Request::init(&[]))
+        self.send_all(&mut self.0.lock()?, &Request::init(&[]).named("a flush"))
     }
 
     /// Closes the socket, and fails every call on it with `error`, now and later.
@@ -143,14 +141,9 @@ impl Client {
         }
     }
 
-    /// A reference that does not keep the socket open.
-    pub fn downgrade(&self) -> WeakClient {
-        WeakClient(Arc::downgrade(&self.0))
-    }
-
     fn begin(&self, request: Request, send_from: usize) -> Result<Pending> {
         let (mut state, fds) = self.admit(&request)?;
-        let id = state.caller.call(request.handle, request.op, request.bytes, fds);
+        let id = state.caller.call(request.handle, request.label.op, request.bytes, fds);
         if state.caller.outbox.weight() >= send_from {
             self.0.send(&mut state);
         }
@@ -158,7 +151,7 @@ impl Client {
     }
 
     fn wait_of(&self, request: &Request) -> Wait {
-        Wait::new(request.op, request.timeout.unwrap_or(self.0.options.timeout))
+        Wait::new(request.label, request.timeout.unwrap_or(self.0.options.timeout), request.warns)
     }
 
     fn send_all(&self, state: &mut MutexGuard<State>, request: &Request) -> Result<()> {
@@ -171,8 +164,8 @@ impl Client {
 
     /// Checks that a request can be sent, and copies its descriptors.
     fn admit(&self, request: &Request) -> Result<(MutexGuard<'_, State>, Vec<OwnedFd>)> {
-        let (options, op) = (&self.0.options, request.op);
-        let refused = |refusal| options.refused(op, &refusal);
+        let (options, label) = (&self.0.options, request.label);
+        let refused = |refusal| options.refused(label, &refusal);
         Refusal::check_size(request.bytes.len(), request.fds.len()).map_err(refused)?;
         let mut state = self.0.lock()?;
         if !request.fds.is_empty() {
@@ -186,15 +179,16 @@ impl Client {
                 return Err(refused(Refusal::of_fds(Cause::InvalidArgument)));
             }
         }
-        if let Socket::Failed(error) = &state.socket {
-            return Err(options.blame(op, error.clone()));
-        }
+        options.check(label, &state)?;
         if state.caller.outbox.weight() > MAX_UNSENT {
             let text = format!("the service has not read over {MAX_UNSENT} bytes of earlier calls");
             return Err(refused(Refusal::new(Cause::LimitExceeded, text)));
         }
         let fds = request.fds.iter().map(BorrowedFd::try_clone_to_owned).collect::<Result<_, _>>();
-        Ok((state, fds.map_err(|error| options.blame(op, os_error("copy a descriptor", error)))?))
+        Ok((
+            state,
+            fds.map_err(|error| options.blame(label, os_error("copy a descriptor", error)))?,
+        ))
     }
 }
 
@@ -207,13 +201,6 @@ impl AsFd for Client {
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Client({})", self.0.options.peer)
-    }
-}
-
-impl WeakClient {
-    /// The client, if it is still there.
-    pub fn upgrade(&self) -> Option<Client> {
-        self.0.upgrade().map(Client)
     }
 }
 
@@ -237,13 +224,13 @@ impl Pending {
     /// Any error ends the call, except that of the cancel flag, which only ends this wait.
     pub fn wait_for(&mut self, patience: Duration) -> Result<Option<Reply>> {
         let id = self.id.ok_or_else(|| Error::invalid("this proxy call is over"))?;
-        let (link, op) = (&*self.client.0, self.wait.op);
+        let (link, label) = (&*self.client.0, self.wait.label);
         let mut state = link.lock()?;
         match self.wait.run(link, &mut state, patience, |state| state.caller.take(id)) {
             Ok(None) => Ok(None),
             Ok(Some(answer)) => {
                 self.id = None;
-                answer.map(Some).map_err(|refusal| link.options.refused(op, &refusal))
+                answer.map(Some).map_err(|refusal| link.options.refused(label, &refusal))
             }
             Err(error) => {
                 drop(state);
@@ -268,7 +255,7 @@ impl Pending {
         if let Some(id) = self.id.take()
             && let Ok(mut state) = self.client.0.lock()
         {
-            state.caller.forget(id, self.wait.op);
+            state.caller.forget(id, self.wait.label.op);
             self.client.0.send(&mut state);
         }
     }

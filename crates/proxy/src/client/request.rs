@@ -1,5 +1,6 @@
 //! What a caller asks for.
 
+use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -9,16 +10,31 @@ use crate::{Handle, Op};
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
     pub(super) handle: Handle,
-    pub(super) op: Op,
+    pub(super) label: Label,
     pub(super) bytes: &'a [u8],
     pub(super) fds: &'a [BorrowedFd<'a>],
     pub(super) timeout: Option<Duration>,
+    pub(super) warns: bool,
+}
+
+/// An operation, and what errors call it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Label {
+    pub(super) op: Op,
+    name: Option<&'static str>,
 }
 
 impl<'a> Request<'a> {
     /// Asks for `op` on a logical connection.
     pub fn new(handle: Handle, op: Op, bytes: &'a [u8]) -> Self {
-        Self { handle, op, bytes, fds: &[], timeout: None }
+        Self {
+            handle,
+            label: Label { op, name: None },
+            bytes,
+            fds: &[],
+            timeout: None,
+            warns: true,
+        }
     }
 
     /// Opens a logical connection. The reply has its handle, and the handler's own bytes.
@@ -42,5 +58,26 @@ impl<'a> Request<'a> {
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Sets what errors call the operation, in place of its number.
+    #[must_use]
+    pub fn named(self, name: &'static str) -> Self {
+        Self { label: Label { name: Some(name), ..self.label }, ..self }
+    }
+
+    /// For a call that is meant to take long. Any other logs a warning after 10 s.
+    #[must_use]
+    pub fn without_warnings(self) -> Self {
+        Self { warns: false, ..self }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name {
+            Some(name) => f.write_str(name),
+            None => self.op.fmt(f),
+        }
     }
 }

@@ -8,16 +8,16 @@ use rankwire_proto::judge::seconds;
 use rankwire_proto::proxy::Refusal;
 use rankwire_socket::{Cancel, Cause, Error, Result};
 
-use super::ClientOptions;
 use super::link::{Link, Socket, State};
-use crate::Op;
+use super::request::Label;
+use super::{Alarm, ClientOptions};
 
 const LINK_CHECK_EVERY: Duration = Duration::from_secs(1);
 const FIRST_WARNING: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(super) struct Wait {
-    pub(super) op: Op,
+    pub(super) label: Label,
     started: Instant,
     timeout: Duration,
     /// These two count from `started`.
@@ -26,9 +26,10 @@ pub(super) struct Wait {
 }
 
 impl Wait {
-    pub(super) fn new(op: Op, timeout: Duration) -> Self {
+    pub(super) fn new(label: Label, timeout: Duration, warns: bool) -> Self {
         let started = Instant::now();
-        Self { op, started, timeout, next_check: LINK_CHECK_EVERY, next_warning: FIRST_WARNING }
+        let next_warning = if warns { FIRST_WARNING } else { Duration::MAX };
+        Self { label, started, timeout, next_check: LINK_CHECK_EVERY, next_warning }
     }
 
     /// Drives the link until `outcome` gives something, or gives `None` after `patience`.
@@ -47,9 +48,7 @@ impl Wait {
             if let Some(outcome) = outcome(state) {
                 return Ok(Some(outcome));
             }
-            if let Socket::Failed(error) = &state.socket {
-                return Err(options.blame(self.op, error.clone()));
-            }
+            options.check(self.label, state)?;
             options.cancel.as_ref().map_or(Ok(()), Cancel::check)?;
             let waited = self.started.elapsed();
             // A dial that has the same time limit is about to say more than this wait could.
@@ -75,7 +74,7 @@ impl Wait {
         self.next_check = waited + LINK_CHECK_EVERY;
         state.check_link(self.started + waited, self.started);
         link.send(state);
-        if waited >= self.next_warning && link.options.warns {
+        if waited >= self.next_warning {
             self.next_warning = waited * 3;
             tracing::warn!("still waiting: {}", self.stalled(&link.options, state));
         }
@@ -107,14 +106,24 @@ impl Wait {
             },
         };
         error.evidence.elapsed.get_or_insert(waited);
-        options.blame(self.op, error)
+        options.blame(self.label, error)
     }
 }
 
 impl ClientOptions {
+    /// The alarm comes first, since a socket that has closed is often only its echo.
+    pub(super) fn check(&self, label: Label, state: &State) -> Result<()> {
+        match (self.alarm.as_ref().and_then(Alarm::error), &state.socket) {
+            (Some(error), _) | (None, Socket::Failed(error)) => {
+                Err(self.blame(label, error.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Adds the operation and both ends to an error.
     #[cold]
-    pub(super) fn blame(&self, op: Op, mut error: Error) -> Error {
+    pub(super) fn blame(&self, label: Label, mut error: Error) -> Error {
         // A failure that came from elsewhere in the job keeps its own parties.
         if error.ranks.is_empty() {
             let (local, peer) =
@@ -123,15 +132,15 @@ impl ClientOptions {
         }
         let peer = if self.peer == Party::default() { &error.peer } else { &self.peer };
         let from = self.local.rank.map(|rank| format!(" from rank {rank}")).unwrap_or_default();
-        error.summary = format!("{op}{from} to the proxy of {peer} failed: {}", error.summary);
+        error.summary = format!("{label}{from} to the proxy of {peer} failed: {}", error.summary);
         error.with_phase(Phase::Proxy)
     }
 
     #[cold]
-    pub(super) fn refused(&self, op: Op, refusal: &Refusal) -> Error {
+    pub(super) fn refused(&self, label: Label, refusal: &Refusal) -> Error {
         let mut lines = refusal.text.lines();
         let error = Error::new(refusal.cause, lines.next().unwrap_or("no reason was given"));
-        self.blame(op, lines.fold(error, |error, line| error.with_note(line.trim())))
+        self.blame(label, lines.fold(error, |error, line| error.with_note(line.trim())))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rankwire_socket::{Connection, Generation, Listener, Waker};
 
-use crate::{Handle, Message};
+use crate::{Handle, Message, Reason};
 
 /// Reaches a [`Service`](super::Service) from any thread. None of its calls waits, and once the
 /// service has ended they only drop what they are given.
@@ -34,7 +34,7 @@ pub(crate) enum Mail {
     Answer { key: u64, ticket: u64, result: Result<Message, String> },
     Released { key: u64, handle: Handle },
     Stop,
-    Abort(String),
+    End(Reason),
 }
 
 impl Control {
@@ -62,7 +62,7 @@ impl Control {
 
     /// Has the service end at once. Its clients' calls fail with `aborted` and this reason.
     pub fn abort(&self, reason: &str) {
-        self.send(Mail::Abort(reason.into()));
+        self.send(Mail::End(Reason::Aborted(reason.into())));
     }
 
     /// Whether the service has ended.

@@ -27,12 +27,11 @@ use crate::{Handler, Reason};
 const MAIL: u64 = 0;
 /// Polling a ticket that no call has only gives its client a turn.
 const NO_CALL: u64 = 0;
-const DROPPED: &str = "its owner dropped it";
 
 /// Runs a [`Handler`] for the clients that its [`Control`] is given.
 ///
 /// Either [`spawn`](Self::spawn) it, or call [`progress`](Self::progress). In an event loop, do that
-/// whenever its descriptor is readable and at its [`deadline`](Self::deadline). Dropping it aborts it.
+/// whenever its descriptor is readable and at its [`deadline`](Self::deadline). Dropping it ends it at once.
 pub struct Service<H: Handler> {
     dispatcher: Dispatcher<H>,
     poller: Poller,
@@ -222,7 +221,7 @@ impl<H: Handler> Service<H> {
                 }
                 Mail::Stop if self.stage == Stage::Serving => self.begin_stop(),
                 Mail::Stop => {}
-                Mail::Abort(reason) => self.abort(&reason),
+                Mail::End(reason) => self.end(&reason),
             }
         }
         if self.owes_look {
@@ -286,7 +285,7 @@ impl<H: Handler> AsFd for Service<H> {
 
 impl<H: Handler> Drop for Service<H> {
     fn drop(&mut self) {
-        self.abort(DROPPED);
+        self.end(&Reason::Stopped);
     }
 }
 

@@ -5,15 +5,15 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwire_socket::{Result, os_error};
+use rankwire_socket::{Result, thread};
 
-use super::{Control, DROPPED, Service, stop_timed_out};
-use crate::Handler;
+use super::{Control, Mail, Service, stop_timed_out};
+use crate::{Handler, Reason};
 
 /// How long an abort waits for a handler that is in the middle of a call.
 const ABORT_WAIT: Duration = Duration::from_millis(80);
 
-/// A [`Service`] that runs on its own thread. Dropping it aborts the service.
+/// A [`Service`] that runs on its own thread. Dropping it ends the service at once.
 #[derive(Debug)]
 pub struct ServiceThread {
     control: Control,
@@ -25,7 +25,7 @@ impl<H: Handler<State: Send> + Send + 'static> Service<H> {
     /// Moves the service to a new thread.
     pub fn spawn(mut self) -> Result<ServiceThread> {
         let (control, (running, ended)) = (self.control().clone(), channel());
-        let thread = std::thread::Builder::new().name("rankwire-proxy".into()).spawn(move || {
+        let thread = thread::spawn("rankwire-proxy", move || {
             loop {
                 match self.progress(None) {
                     Ok(true) => {}
@@ -34,8 +34,7 @@ impl<H: Handler<State: Send> + Send + 'static> Service<H> {
                 }
             }
             drop((self, running));
-        });
-        let thread = thread.map_err(|error| os_error("start the proxy's thread", error))?;
+        })?;
         Ok(ServiceThread { control, thread: Mutex::new(Some((thread, ended))) })
     }
 }
@@ -87,6 +86,7 @@ impl Drop for ServiceThread {
         if self.control.is_inherited() {
             return std::mem::forget(self.thread.get_mut().take());
         }
-        self.abort(DROPPED);
+        self.control.send(Mail::End(Reason::Stopped));
+        self.join(ABORT_WAIT);
     }
 }

@@ -142,7 +142,7 @@ impl Core {
     pub(super) fn pump(&mut self) {
         loop {
             self.carry_out_actions();
-            let Some(link) = self.node.poll_writable() else { return };
+            let Some(link) = self.node.poll_writable() else { return self.raise_alarms() };
             self.wires.write(link, &mut self.node);
         }
     }

@@ -107,6 +107,7 @@ impl Engine {
     pub(crate) fn close(&self, group: GroupId) -> Result<()> {
         let mut locked = self.lock()?;
         let is_healthy = locked.node.failure(group).is_none();
+        locked.drop_alarm(group);
         locked.node.release(group);
         locked.wake_all();
         locked.state.handles -= 1;

@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use rankwire_proto::group::PeerId;
+use rankwire_proto::group::{GroupId, PeerId};
 use rankwire_proto::{Error, Result, SocketType};
+use rankwire_proxy::Alarm;
 use rankwire_socket::Connection;
 use slab::Slab;
 
@@ -11,7 +12,7 @@ use super::core::Core;
 use super::dials::Purpose;
 
 /// How many connections may wait for a service that has not started. More are closed.
-const MAX_UNCLAIMED: usize = 4096;
+const MAX_UNCLAIMED: usize = 1 << 20;
 
 /// Takes each accepted connection of one type, with the caller's world rank.
 pub(crate) type Sink = Box<dyn FnMut(Connection, u32) + Send>;
@@ -21,6 +22,8 @@ pub(super) struct Services {
     sinks: Vec<(SocketType, Sink)>,
     unclaimed: Vec<Connection>,
     tickets: Slab<Ticket>,
+    /// For each group that has proxy clients, and has not failed.
+    alarms: Vec<(GroupId, Alarm)>,
     /// Whether a dial has ended since this was last taken.
     pub any_ended: bool,
 }
@@ -108,6 +111,27 @@ impl Core {
     pub(crate) fn drop_ticket(&mut self, ticket: usize) {
         self.dials.remove(Purpose::Service(ticket));
         self.services.tickets.try_remove(ticket);
+    }
+
+    /// What is raised when `group` fails.
+    pub(crate) fn alarm(&mut self, group: GroupId) -> Alarm {
+        let alarms = &mut self.services.alarms;
+        let known = alarms.iter().find(|(id, _)| *id == group).map(|(_, alarm)| alarm.clone());
+        known.unwrap_or_else(|| alarms.push_mut((group, Alarm::default())).1.clone())
+    }
+
+    pub(crate) fn drop_alarm(&mut self, group: GroupId) {
+        self.services.alarms.retain(|(id, _)| *id != group);
+    }
+
+    pub(super) fn raise_alarms(&mut self) {
+        self.services.alarms.retain(|(group, alarm)| {
+            self.node.failure(*group).map(|failure| alarm.raise(failure.clone())).is_none()
+        });
+    }
+
+    pub(crate) fn ticket_diagnosis(&self, ticket: usize) -> Option<Error> {
+        self.dial_diagnosis(Purpose::Service(ticket))
     }
 
     pub(super) fn expire_tickets(&mut self) {

@@ -3,14 +3,16 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use rankwire_proto::group::{Matchmaker, PeerId};
-use rankwire_proto::{Result, SocketType};
-use rankwire_socket::Connection;
+use rankwire_proto::group::{GroupId, Matchmaker, PeerId};
+use rankwire_proto::{Cause, Error, Result, SocketType};
+use rankwire_proxy::{Alarm, Connector};
+use rankwire_socket::{Connection, Deadline};
 
 use super::Group;
 use crate::Request;
-use crate::engine::Engine;
+use crate::engine::{Engine, Patience};
 
 /// One of a rank's connections, as the kernel has it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,8 +29,9 @@ pub struct Link {
 }
 
 /// A dial in flight, which is dropped with this.
-struct Ticket {
+pub(crate) struct Ticket {
     engine: Arc<Engine>,
+    group: GroupId,
     number: Option<usize>,
 }
 
@@ -46,20 +49,8 @@ impl Group {
 
     /// Starts [`connect`](Self::connect).
     pub fn iconnect(&self, rank: u32, socket_type: SocketType) -> Result<Request<Connection>> {
-        self.check()?;
-        let number = self.engine.lock()?.connect(self.world_rank(rank)?, socket_type)?;
-        let (mut ticket, group) =
-            (Ticket { engine: self.engine.clone(), number: Some(number) }, self.id);
-        Ok(Request::new(move |patience| {
-            let ticket = &mut ticket;
-            let result = ticket.engine.lock()?.wait(patience, |core| {
-                match core.take_connection(number) {
-                    Some(result) => ticket.number.take().map(|_| result),
-                    None => core.node.failure(group).cloned().map(Err),
-                }
-            })?;
-            result.transpose()
-        }))
+        let mut ticket = self.dial(rank, socket_type)?;
+        Ok(Request::new(move |patience| ticket.advance(patience)))
     }
 
     /// Gives `sink` every connection of `socket_type` that any rank of the join opens to this one,
@@ -77,6 +68,46 @@ impl Group {
     /// Drops the sink of `socket_type`. Later connections wait for the next one.
     pub fn stop_accepting(&self, socket_type: SocketType) -> Result<()> {
         self.engine.lock()?.set_sink(socket_type, None)
+    }
+
+    pub(crate) fn dial(&self, rank: u32, socket_type: SocketType) -> Result<Ticket> {
+        self.check()?;
+        let number = self.engine.lock()?.connect(self.world_rank(rank)?, socket_type)?;
+        Ok(Ticket { engine: self.engine.clone(), group: self.id, number: Some(number) })
+    }
+
+    pub(crate) fn alarm(&self) -> Result<Alarm> {
+        Ok(self.open()?.lock()?.alarm(self.id))
+    }
+
+    /// A socket type that is this group's alone, and the same at each rank's n-th call.
+    pub(crate) fn next_private_type(&self) -> SocketType {
+        let nth = self.private_types.fetch_add(1, Ordering::Relaxed);
+        SocketType((self.id.number() as u32).wrapping_add(nth) | 1 << 31)
+    }
+}
+
+impl Ticket {
+    fn advance(&mut self, patience: Patience) -> Result<Option<Connection>> {
+        let number = self.number.ok_or_else(|| Error::invalid("this dial is over"))?;
+        let result =
+            self.engine.lock()?.wait(patience, |core| match core.take_connection(number) {
+                Some(result) => self.number.take().map(|_| result),
+                None => core.node.failure(self.group).cloned().map(Err),
+            })?;
+        result.transpose()
+    }
+}
+
+impl Connector for Ticket {
+    fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
+        self.advance(deadline.instant().map_or(Patience::Full, Patience::Until))
+    }
+
+    fn diagnosis(&self) -> Error {
+        let diagnosis =
+            self.number.and_then(|number| self.engine.lock().ok()?.ticket_diagnosis(number));
+        diagnosis.unwrap_or_else(|| Error::new(Cause::NoAnswer, "the dial did not end in time"))
     }
 }
 

@@ -9,11 +9,14 @@ mod unknown_sizes;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use foldhash::HashMap;
+use parking_lot::Mutex;
 use rankwire_proto::error::Party;
 use rankwire_proto::group::{Buffer, GroupId, Hosts, Members, Node, Outcome, RequestId};
 use rankwire_proto::{Error, Result};
+use rankwire_proxy::Client;
 
 pub use self::collectives::OwnedBuffer;
 pub use self::connections::Link;
@@ -38,6 +41,9 @@ pub struct Group {
     id: GroupId,
     members: Arc<Members>,
     closed: AtomicBool,
+    pub(crate) proxies: Mutex<HashMap<u32, Client>>,
+    /// How many private socket types it has given out.
+    private_types: AtomicU32,
 }
 
 impl Group {
@@ -130,13 +136,24 @@ impl Group {
     pub fn close(&self) -> Result<()> {
         match self.closed.swap(true, Ordering::Relaxed) {
             true => Ok(()),
-            false => self.engine.close(self.id),
+            false => {
+                // In a forked child the lock may be held by a thread that is not there.
+                drop(self.proxies.try_lock().as_deref_mut().map(std::mem::take));
+                self.engine.close(self.id)
+            }
         }
     }
 
     fn new(engine: &Arc<Engine>, (id, members): (GroupId, Arc<Members>)) -> Result<Self> {
         engine.add_handle()?;
-        Ok(Self { engine: engine.clone(), id, members, closed: AtomicBool::new(false) })
+        Ok(Self {
+            engine: engine.clone(),
+            id,
+            members,
+            closed: AtomicBool::new(false),
+            proxies: Mutex::default(),
+            private_types: AtomicU32::new(0),
+        })
     }
 
     fn hosts(&self) -> &Hosts {

@@ -45,6 +45,8 @@ pub struct Request<'a, F> {
     pub bytes: Cow<'a, [u8]>,
     /// The caller's descriptors.
     pub fds: Vec<F>,
+    /// False for a post.
+    pub is_answered: bool,
     /// How often the handler has had this call before.
     pub polls: u32,
 }

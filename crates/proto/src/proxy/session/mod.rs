@@ -127,10 +127,11 @@ impl<S: Default, F> Session<S, F> {
                     Err(refusal) => self.refuse(header, &refusal, host),
                     Ok(_) if header.op == Op::CLOSE => self.close(header, host),
                     Ok((bytes, fds)) => {
-                        let Header { handle, op, .. } = header;
+                        let (Header { handle, op, .. }, is_answered) =
+                            (header, header.kind == Kind::Call);
                         self.run(
                             header,
-                            Request { ticket, handle, op, bytes, fds, polls: 0 },
+                            Request { ticket, handle, op, bytes, fds, is_answered, polls: 0 },
                             host,
                         );
                     }

@@ -148,6 +148,10 @@ impl Core {
         }
     }
 
+    pub(super) fn dial_diagnosis(&self, purpose: Purpose) -> Option<Error> {
+        self.dials.by_purpose.get(&purpose).map(|dialling| self.judge(dialling))
+    }
+
     /// Ends a dial with its diagnosis.
     pub(super) fn give_up_dial(&mut self, purpose: Purpose) {
         if let Some(dialling) = self.dials.take(purpose) {

@@ -4,10 +4,11 @@ use std::thread::{Builder, JoinHandle};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rankwire_proto::Result;
-use rankwire_socket::os_error;
+
+use crate::os_error;
 
 /// Starts a thread that takes none of the application's signals.
-pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let start = || {
         // A thread inherits its mask, so there is no moment at which it could take one.
         let ours = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;

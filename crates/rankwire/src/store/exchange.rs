@@ -1,0 +1,141 @@
+//! One call to a store, from its request to its result.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rankwire_proto::error::Phase;
+use rankwire_proto::judge::seconds;
+use rankwire_proxy::{Pending, Request as ProxyRequest};
+
+use super::Store;
+use super::table::{check_entry, quoted};
+use super::wire::{Command, DONE, GIVEN_UP, Packet};
+use crate::engine::Patience;
+use crate::{Cause, Error, Request, Result};
+
+/// How long the server has to answer at all, however short the timeout.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+/// A longer write is waited for, since it may not fit in the socket.
+const LONGEST_POST: usize = 32 << 10;
+
+/// Whether `error` says that a store, which works, did not get what a call waited for in time.
+pub fn is_timeout(error: &Error) -> bool {
+    error.cause == Cause::PeerStalled && error.phase == Some(Phase::Call) && error.ranks.is_empty()
+}
+
+impl Store {
+    /// Sends a call. `read` makes the result from the reply.
+    pub(super) fn start<T: 'static, F: AsRef<[u8]>>(
+        &self,
+        command: Command,
+        number: i64,
+        fields: impl IntoIterator<Item = F>,
+        read: fn(Packet) -> T,
+    ) -> Result<Request<T>> {
+        let tag = self.shared.last_tag.fetch_add(1, Relaxed);
+        self.send(command, tag, &Packet::encode(tag, number, fields), read)
+    }
+
+    /// Sends keys and values. A short write is not waited for.
+    pub(super) fn write<K: AsRef<[u8]>, V: AsRef<[u8]>>(
+        &self,
+        command: Command,
+        entries: &[(K, V)],
+    ) -> Result<Request<()>> {
+        let entries = entries.iter().map(|(key, value)| [key.as_ref(), value.as_ref()]);
+        entries.clone().try_for_each(|[key, value]| check_entry(key, value.len()))?;
+        let bytes = Packet::encode(0, 0, entries.flatten());
+        if bytes.len() > LONGEST_POST {
+            return self.send(command, 0, &bytes, |_| ());
+        }
+        self.post(command, &bytes).map(|()| Request::new(|_| Ok(Some(()))))
+    }
+
+    fn post(&self, command: Command, bytes: &[u8]) -> Result<()> {
+        self.shared.client.post(self.request(command, bytes))
+    }
+
+    fn request<'a>(&self, command: Command, bytes: &'a [u8]) -> ProxyRequest<'a> {
+        let request = ProxyRequest::new(self.shared.handle, command.op(), bytes);
+        let request = request.named(command.name());
+        let request = if command.waits() { request.without_warnings() } else { request };
+        request.with_timeout(self.timeout.saturating_add(ANSWER_TIME))
+    }
+
+    fn send<T: 'static>(
+        &self,
+        command: Command,
+        tag: u64,
+        bytes: &[u8],
+        read: fn(Packet) -> T,
+    ) -> Result<Request<T>> {
+        let mut pending = self.shared.client.start(self.request(command, bytes))?;
+        // The server ends a wait, so that an item that is already on its way is never lost.
+        let mut gives_up = Instant::now().checked_add(self.timeout).filter(|_| command.waits());
+        let store = self.clone();
+        Ok(Request::new(move |patience| {
+            let mut reply = None;
+            if let Some(at) = gives_up {
+                let until_then = at.saturating_duration_since(Instant::now());
+                reply = pending.wait_for(left_of(patience).min(until_then))?;
+                if reply.is_none() {
+                    if Instant::now() < at {
+                        return Ok(None);
+                    }
+                    gives_up = None;
+                    store.post(Command::GiveUp, &Packet::encode(tag, 0, None::<&[u8]>))?;
+                }
+            }
+            let reply = reply.map_or_else(|| advance(&mut pending, patience), |it| Ok(Some(it)))?;
+            reply.map(|reply| store.judge(command, &reply.bytes).map(read)).transpose()
+        }))
+    }
+
+    fn judge<'a>(&self, command: Command, reply: &'a [u8]) -> Result<Packet<'a>> {
+        let malformed = || Error::new(Cause::NotAPeer, "the store's reply is malformed");
+        let mut packet = Packet::decode(reply).ok_or_else(malformed)?;
+        let error = match packet.tag {
+            DONE => return Ok(packet),
+            GIVEN_UP => self.timed_out(command, packet),
+            _ => {
+                let cause = Cause::from_code(packet.number as i32).ok_or_else(malformed)?;
+                let text = String::from_utf8_lossy(packet.fields.take_one());
+                Error::new(cause, format!("the store's {} failed: {text}", command.name()))
+            }
+        };
+        Err(error.with_phase(Phase::Call).with_local(self.shared.local.clone()))
+    }
+
+    fn timed_out(&self, command: Command, packet: Packet) -> Error {
+        let keys: Vec<_> = packet.fields.map(quoted).collect();
+        let (count, named, keys) = (packet.number, keys.len() as i64, keys.join(", "));
+        let awaited = match command {
+            Command::Barrier => format!("the barrier {keys}, which {count} reached"),
+            Command::Pop => format!("an item in the queue {keys}"),
+            _ if count > named => format!("the keys {keys} and {} more", count - named),
+            _ => format!("the key{} {keys}", if count == 1 { "" } else { "s" }),
+        };
+        let (me, waited) = (&self.shared.local, seconds(self.timeout));
+        let summary = format!("{me} timed out after {waited} waiting in the store for {awaited}");
+        let mut error = Error::new(Cause::PeerStalled, summary)
+            .with_note("the store itself answers")
+            .with_likely("the rank that should write that is slow, stuck, or uses another key");
+        error.evidence.elapsed = Some(self.timeout);
+        error
+    }
+}
+
+pub(super) fn advance(
+    pending: &mut Pending,
+    patience: Patience,
+) -> Result<Option<rankwire_proxy::Reply>> {
+    pending.wait_for(left_of(patience))
+}
+
+fn left_of(patience: Patience) -> Duration {
+    match patience {
+        Patience::Full => Duration::MAX,
+        Patience::Until(until) => until.saturating_duration_since(Instant::now()),
+        Patience::None => Duration::ZERO,
+    }
+}

@@ -1,0 +1,205 @@
+//! The store as a proxy handler.
+
+use rankwire_proxy::{Call, Handler, HandlerError, MAX_MESSAGE, Op, Release, Step};
+
+use super::MAX_TOTAL;
+use super::table::Table;
+use super::waits::{Need, Wait, Waits};
+use super::wire::{Command, DONE, FAILED, GIVEN_UP, Packet};
+use crate::{Cause, Error, Result};
+
+/// How many missing keys a wait that is given up names.
+const KEYS_NAMED: usize = 8;
+/// No other wait has this need, so any key can stand for the ranks that have left.
+const ALL_LEFT: (Need, &[u8]) = (Need::Count(i64::MIN), b"");
+
+pub(super) struct Server {
+    table: Table,
+    waits: Waits,
+    /// How many ranks other than the serving one have yet to close the store.
+    others: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Caller {
+    handle: u64,
+    /// A write that was not waited for has failed. The next call that is answered says so.
+    lost_write: Option<Error>,
+}
+
+enum Outcome {
+    Reply(Vec<u8>),
+    Wait(Need, Vec<Box<[u8]>>),
+}
+
+impl Handler for Server {
+    type State = Caller;
+
+    fn call(&mut self, caller: &mut Caller, call: &mut Call) -> Result<Step, HandlerError> {
+        if call.op() == Op::INIT {
+            caller.handle = call.handle().0;
+            return Ok(Step::done(Vec::new()));
+        }
+        let request = Command::of(call.op()).zip(Packet::decode(call.bytes()));
+        let (command, packet) = request.ok_or("that is no request to a store")?;
+        let name = (caller.handle, packet.tag);
+        if command == Command::GiveUp {
+            self.waits.remove(name).into_iter().for_each(|wait| self.give_up(wait));
+            return Ok(Step::done(Vec::new()));
+        }
+        if let Some(error) = caller.lost_write.take_if(|_| call.is_answered()) {
+            let summary = format!("an earlier write was refused: {}", error.summary);
+            return Ok(Step::done(failure(&Error::new(error.cause, summary))));
+        }
+        Ok(match self.run(command, packet) {
+            Ok(Outcome::Reply(reply)) => Step::done(reply),
+            Ok(Outcome::Wait(need, keys)) => {
+                let (call_id, request, responder) =
+                    (call.id(), call.take_bytes(), call.responder());
+                self.waits.insert(Wait { name, call_id, command, request, responder }, need, keys);
+                Step::Later
+            }
+            Err(error) if call.is_answered() => Step::done(failure(&error)),
+            Err(error) => return Err(caller.lost_write.get_or_insert(error).clone().into()),
+        })
+    }
+
+    fn withdraw(&mut self, caller: &mut Caller, id: u64) {
+        let name = self.waits.of(caller.handle).find(|wait| wait.call_id == id).map(|it| it.name);
+        name.and_then(|name| self.waits.remove(name));
+    }
+
+    fn release(&mut self, caller: Caller, _: Release) {
+        let names: Vec<_> = self.waits.of(caller.handle).map(|wait| wait.name).collect();
+        names.into_iter().for_each(|name| drop(self.waits.remove(name)));
+        self.others = self.others.saturating_sub(1);
+        let (need, key) = ALL_LEFT;
+        while let Some(wait) =
+            (self.others == 0).then(|| self.waits.meet(key, need, need)).flatten()
+        {
+            wait.responder.reply(number(0));
+        }
+    }
+}
+
+impl Server {
+    pub(super) fn new(nranks: u32) -> Self {
+        Self { table: Table::new(MAX_TOTAL), waits: Waits::default(), others: nranks - 1 }
+    }
+
+    fn run(&mut self, command: Command, packet: Packet) -> Result<Outcome> {
+        let (all, mut rest) = (packet.fields.clone(), packet.fields);
+        let (key, table) = (rest.take_one(), &mut self.table);
+        let wait_for = |need, key: &[u8]| Ok(Outcome::Wait(need, vec![key.into()]));
+        let reply = match command {
+            Command::Set | Command::Append | Command::Push => {
+                let mut fields = all;
+                while let (Some(key), Some(value)) = (fields.next(), fields.next()) {
+                    match command {
+                        Command::Append => self.table.append(key, value),
+                        Command::Push => self.table.push(key, value),
+                        _ => self.table.set(key, value),
+                    }?;
+                    self.wake(key);
+                }
+                number(0)
+            }
+            Command::Get | Command::Wait if !all.clone().all(|key| table.has(key)) => {
+                let missing = all.filter(|key| !table.has(key)).map(Box::from);
+                return Ok(Outcome::Wait(Need::Presence, missing.collect()));
+            }
+            Command::Get => list(all.map(|key| table.get(key).unwrap_or_default()))?,
+            Command::Wait | Command::GiveUp => number(0),
+            Command::Check => number(all.into_iter().all(|key| table.has(key)).into()),
+            Command::Add => {
+                let sum = table.add(key, packet.number)?;
+                self.wake(key);
+                number(sum)
+            }
+            Command::Barrier => {
+                let arrived = table.add(key, 1)?;
+                self.wake(key);
+                if arrived < packet.number {
+                    return wait_for(Need::Count(packet.number), key);
+                }
+                number(0)
+            }
+            Command::CompareSet => {
+                let (expected, desired) = (rest.take_one(), rest.take_one());
+                if table.get(key).unwrap_or_default() == expected {
+                    table.set(key, desired)?;
+                    self.wake(key);
+                }
+                list([self.table.get(key).unwrap_or(expected)].into_iter())?
+            }
+            Command::Delete => number(table.delete(key).into()),
+            Command::Count => number(table.keys().len() as i64),
+            Command::Keys => list(table.keys())?,
+            Command::Pop if table.queue_len(key) == 0 => return wait_for(Need::Item, key),
+            Command::Pop | Command::TryPop => Packet::encode(DONE, 0, table.pop(key)),
+            Command::QueueLen => number(table.queue_len(key) as i64),
+            Command::Linger if self.others > 0 => return wait_for(ALL_LEFT.0, ALL_LEFT.1),
+            Command::Linger => number(0),
+        };
+        Ok(Outcome::Reply(reply))
+    }
+
+    /// Ends the waits that a write to `key` completes.
+    fn wake(&mut self, key: &[u8]) {
+        if !self.waits.any_for(key) {
+            return;
+        }
+        while let Some(wait) = self.waits.meet(key, Need::Presence, Need::Presence) {
+            self.resume(wait);
+        }
+        let reached = Need::Count(self.table.counter(key).unwrap_or(0).max(0));
+        while let Some(wait) = self.waits.meet(key, Need::Count(0), reached) {
+            wait.responder.reply(number(0));
+        }
+        while self.table.queue_len(key) > 0
+            && let Some(wait) = self.waits.meet(key, Need::Item, Need::Item)
+        {
+            self.resume(wait);
+        }
+    }
+
+    fn resume(&mut self, wait: Wait) {
+        // A wait is over once each key has been there, but a get needs them all there now.
+        let packet = Packet::decode(&wait.request).filter(|_| wait.command != Command::Wait);
+        match packet.map(|packet| self.run(wait.command, packet)) {
+            None => wait.responder.reply(number(0)),
+            Some(Ok(Outcome::Reply(reply))) => wait.responder.reply(reply),
+            Some(Ok(Outcome::Wait(need, keys))) => self.waits.insert(wait, need, keys),
+            Some(Err(error)) => wait.responder.reply(failure(&error)),
+        }
+    }
+
+    fn give_up(&self, wait: Wait) {
+        let Some(Packet { fields, .. }) = Packet::decode(&wait.request) else { return };
+        let is_keyed = matches!(wait.command, Command::Get | Command::Wait);
+        let missing = fields.clone().filter(|key| !is_keyed || !self.table.has(key));
+        let count = match wait.command {
+            Command::Barrier => self.table.counter(fields.clone().take_one()).unwrap_or(0),
+            _ => missing.clone().count() as i64,
+        };
+        wait.responder.reply(Packet::encode(GIVEN_UP, count, missing.take(KEYS_NAMED)));
+    }
+}
+
+fn number(number: i64) -> Vec<u8> {
+    Packet::encode(DONE, number, None::<&[u8]>)
+}
+
+/// The size is checked first, because a short request can ask for one long value many times.
+fn list<'a>(fields: impl Iterator<Item = &'a [u8]> + Clone) -> Result<Vec<u8>> {
+    let size = fields.clone().fold(16, |size, field| size + 4 + field.len());
+    if size > MAX_MESSAGE {
+        let summary = format!("one call gives at most {MAX_MESSAGE} bytes, not {size}");
+        return Err(Error::new(Cause::LimitExceeded, summary));
+    }
+    Ok(Packet::encode(DONE, 0, fields))
+}
+
+fn failure(error: &Error) -> Vec<u8> {
+    Packet::encode(FAILED, error.cause.code().into(), [&error.summary])
+}

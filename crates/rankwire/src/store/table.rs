@@ -1,0 +1,153 @@
+//! The keys, values and queues of a store, within its limits.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::{MAX_KEY, MAX_TOTAL, MAX_VALUE};
+use crate::{Cause, Error, Result};
+
+/// What an entry costs besides its bytes.
+const OVERHEAD: usize = 96;
+
+/// As in PyTorch, a value and a queue of one name have nothing to do with each other.
+pub(super) struct Table {
+    values: HashMap<Box<[u8]>, Vec<u8>>,
+    /// None is empty.
+    queues: HashMap<Box<[u8]>, VecDeque<Vec<u8>>>,
+    room: Room,
+}
+
+/// How many more bytes fit.
+struct Room(u64);
+
+impl Table {
+    pub(super) fn new(capacity: u64) -> Self {
+        Self { values: HashMap::default(), queues: HashMap::default(), room: Room(capacity) }
+    }
+
+    pub(super) fn has(&self, key: &[u8]) -> bool {
+        self.values.contains_key(key) || self.queues.contains_key(key)
+    }
+
+    pub(super) fn get(&self, key: &[u8]) -> Option<&[u8]> {
+        self.values.get(key).map(Vec::as_slice)
+    }
+
+    pub(super) fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
+        self.values.keys().map(|key| &**key)
+    }
+
+    pub(super) fn set(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        check_entry(key, value.len())?;
+        if let Some(old) = self.values.get_mut(key) {
+            self.room.change(old.len(), value.len())?;
+            *old = value.into();
+        } else {
+            self.room.change(0, cost(key, value))?;
+            self.values.insert(key.into(), value.into());
+        }
+        Ok(())
+    }
+
+    pub(super) fn append(&mut self, key: &[u8], more: &[u8]) -> Result<()> {
+        let Some(value) = self.values.get_mut(key) else { return self.set(key, more) };
+        check_entry(key, value.len() + more.len())?;
+        self.room.change(0, more.len())?;
+        value.extend_from_slice(more);
+        Ok(())
+    }
+
+    pub(super) fn add(&mut self, key: &[u8], amount: i64) -> Result<i64> {
+        let count = self.counter(key).ok_or_else(|| {
+            Error::invalid(format!("the value of {} is not a decimal number", quoted(key)))
+        })?;
+        let sum = count.wrapping_add(amount);
+        self.set(key, sum.to_string().as_bytes()).map(|()| sum)
+    }
+
+    /// The number that a value starts with, as PyTorch reads it. A missing key counts as 0.
+    pub(super) fn counter(&self, key: &[u8]) -> Option<i64> {
+        let text = self.get(key).unwrap_or(b"0").trim_ascii_start();
+        let sign = usize::from(matches!(text.first(), Some(b'+' | b'-')));
+        let digits = text[sign..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        str::from_utf8(&text[..sign + digits]).ok()?.parse().ok()
+    }
+
+    pub(super) fn delete(&mut self, key: &[u8]) -> bool {
+        self.values.remove(key).map(|value| self.room.free(cost(key, &value))).is_some()
+    }
+
+    pub(super) fn push(&mut self, key: &[u8], item: &[u8]) -> Result<()> {
+        check_entry(key, item.len())?;
+        self.room.change(0, cost(key, item))?;
+        self.queues.entry(key.into()).or_default().push_back(item.into());
+        Ok(())
+    }
+
+    pub(super) fn pop(&mut self, key: &[u8]) -> Option<Vec<u8>> {
+        let queue = self.queues.get_mut(key)?;
+        let item = queue.pop_front()?;
+        if queue.is_empty() {
+            self.queues.remove(key);
+        }
+        self.room.free(cost(key, &item));
+        Some(item)
+    }
+
+    pub(super) fn queue_len(&self, key: &[u8]) -> usize {
+        self.queues.get(key).map_or(0, VecDeque::len)
+    }
+}
+
+impl Room {
+    fn change(&mut self, freed: usize, taken: usize) -> Result<()> {
+        self.0 = (self.0 + freed as u64).checked_sub(taken as u64).ok_or_else(|| {
+            Error::new(Cause::LimitExceeded, format!("a store holds at most {MAX_TOTAL} bytes"))
+        })?;
+        Ok(())
+    }
+
+    fn free(&mut self, bytes: usize) {
+        self.0 += bytes as u64;
+    }
+}
+
+fn cost(key: &[u8], value: &[u8]) -> usize {
+    OVERHEAD + key.len() + value.len()
+}
+
+pub(super) fn check_entry(key: &[u8], value_len: usize) -> Result<()> {
+    let summary = if key.len() > MAX_KEY {
+        format!("a key has at most {MAX_KEY} bytes, and {} has {}", quoted(key), key.len())
+    } else if value_len > MAX_VALUE {
+        format!("a value has at most {MAX_VALUE} bytes, and {} would have {value_len}", quoted(key))
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(Cause::LimitExceeded, summary))
+}
+
+/// A key as messages show it.
+pub(super) fn quoted(key: &[u8]) -> String {
+    const SHOWN: usize = 200;
+    let shown = String::from_utf8_lossy(&key[..key.len().min(SHOWN)]);
+    format!("\"{shown}{}\"", if key.len() > SHOWN { "…" } else { "" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_table_refuses_and_keeps_what_it_has() {
+        let mut table = Table::new(2 * (OVERHEAD as u64 + 2));
+        table.set(b"a", b"1").unwrap();
+        table.push(b"q", b"2").unwrap();
+        let refusals = [table.set(b"a", b"12"), table.append(b"a", b"2"), table.push(b"q", b"")];
+        assert!(refusals.into_iter().all(|it| it.unwrap_err().cause == Cause::LimitExceeded));
+        assert_eq!((table.add(b"a", 8), table.get(b"a")), (Ok(9), Some(&b"9"[..])));
+        assert!(table.delete(b"a") && table.pop(b"q").is_some() && !table.has(b"q"));
+        assert_eq!(table.room.0, 2 * (OVERHEAD as u64 + 2));
+    }
+}

@@ -1,0 +1,120 @@
+//! The store's requests and replies: two numbers, then byte strings.
+
+use rankwire_proxy::Op;
+
+macro_rules! commands {
+    ($($command:ident $name:literal,)+) => {
+        /// What a request asks for.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(super) enum Command {
+            $($command,)+
+        }
+
+        impl Command {
+            pub(super) fn of(op: Op) -> Option<Self> {
+                [$(Self::$command),+].into_iter().find(|command| command.op() == op)
+            }
+
+            pub(super) fn name(self) -> &'static str {
+                match self {
+                    $(Self::$command => $name,)+
+                }
+            }
+        }
+    };
+}
+
+commands! {
+    Set "set",
+    Append "append",
+    Push "queue_push",
+    Get "get",
+    Add "add",
+    CompareSet "compare_set",
+    Check "check",
+    Wait "wait",
+    Delete "delete_key",
+    Count "num_keys",
+    Keys "keys",
+    Pop "queue_pop",
+    TryPop "queue_try_pop",
+    QueueLen "queue_len",
+    Barrier "barrier",
+    Linger "close",
+    GiveUp "the end of a wait",
+}
+
+impl Command {
+    pub(super) fn op(self) -> Op {
+        Op(Op::FIRST_CUSTOM.0 + self as u32)
+    }
+
+    /// Whether the answer may depend on what other ranks do later.
+    pub(super) fn waits(self) -> bool {
+        matches!(self, Self::Get | Self::Wait | Self::Pop | Self::Barrier | Self::Linger)
+    }
+}
+
+/// The `tag` of a reply to a request that was carried out.
+pub(super) const DONE: u64 = 0;
+/// The `tag` of a reply to a wait that was given up. It has how many keys are missing, and the first
+/// of them; or a barrier's count.
+pub(super) const GIVEN_UP: u64 = 1;
+/// The `tag` of a failure. It has the number of a cause, and the text.
+pub(super) const FAILED: u64 = 2;
+
+/// A request or a reply.
+#[derive(Debug)]
+pub(super) struct Packet<'a> {
+    /// In a request, a number of the client's by which it can give a wait up.
+    pub tag: u64,
+    pub number: i64,
+    pub fields: Fields<'a>,
+}
+
+/// Byte strings, each after its length.
+#[derive(Clone, Debug)]
+pub(super) struct Fields<'a>(&'a [u8]);
+
+impl<'a> Packet<'a> {
+    pub(super) fn encode<F: AsRef<[u8]>>(
+        tag: u64,
+        number: i64,
+        fields: impl IntoIterator<Item = F>,
+    ) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(256);
+        bytes.extend(tag.to_le_bytes().into_iter().chain(number.to_le_bytes()));
+        for field in fields {
+            bytes.extend((field.as_ref().len() as u32).to_le_bytes());
+            bytes.extend_from_slice(field.as_ref());
+        }
+        bytes
+    }
+
+    pub(super) fn decode(bytes: &'a [u8]) -> Option<Self> {
+        let (tag, rest) = bytes.split_first_chunk()?;
+        let (number, rest) = rest.split_first_chunk()?;
+        let (tag, number) = (u64::from_le_bytes(*tag), i64::from_le_bytes(*number));
+        let mut all = Fields(rest);
+        all.by_ref().for_each(drop);
+        all.0.is_empty().then_some(Self { tag, number, fields: Fields(rest) })
+    }
+}
+
+impl<'a> Fields<'a> {
+    /// The next one, or nothing in its place.
+    pub(super) fn take_one(&mut self) -> &'a [u8] {
+        self.next().unwrap_or_default()
+    }
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = &'a [u8];
+
+    fn next(&mut self) -> Option<&'a [u8]> {
+        let (len, rest) = self.0.split_first_chunk()?;
+        let (field, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+        self.0 = rest;
+        Some(field)
+    }
+}
