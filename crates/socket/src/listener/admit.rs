@@ -11,7 +11,7 @@ use rankwire_proto::judge::{counted, judge_refused_caller, seconds};
 use rankwire_proto::{Cause, Error};
 
 use super::Listener;
-use super::pending::{End, Pending};
+use super::pending::{End, Pending, PendingSet};
 use crate::failure::errno;
 use crate::stream::{Stream, canonical};
 use crate::sys::fork::{Fd, descriptor_limit};
@@ -22,9 +22,11 @@ use crate::{Connection, os_error};
 const BATCH: usize = 256;
 /// An accept queue cannot have overflowed unless it held at least this many.
 const SMALLEST_FULL_QUEUE: usize = 4;
-/// The cap on pending handshakes is a quarter of the descriptor limit, within these bounds.
+/// The cap on a process's pending handshakes is a quarter of the descriptor limit, within these bounds.
 const LEAST_CAP: usize = 4;
 const MOST_CAP: usize = 16384;
+/// A listener may have this many, though strangers at the others have used up the cap.
+const OWN_SHARE: usize = 16;
 /// No event says that a descriptor has come free.
 const RETRY_ACCEPT: Duration = Duration::from_millis(20);
 
@@ -105,12 +107,13 @@ impl Listener {
     }
 
     fn is_full(&mut self) -> bool {
-        let pending = self.pending.len();
-        if pending >= self.cap.unwrap_or(LEAST_CAP) {
+        let (own, all) = (self.pending.len(), PendingSet::len_in_process());
+        let reach = |cap: usize| own >= cap.min(OWN_SHARE) && all >= cap;
+        if reach(self.cap.unwrap_or(LEAST_CAP)) {
             // The limit may have been raised since the last look.
             self.cap = Some((descriptor_limit() as usize / 4).clamp(LEAST_CAP, MOST_CAP));
         }
-        self.cap.is_some_and(|cap| pending >= cap)
+        self.cap.is_some_and(reach)
     }
 
     fn make_room(&mut self, now: Instant) -> bool {

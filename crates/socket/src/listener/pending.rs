@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rankwire_proto::handshake::{Admission, Answer, Answering, Caller, MAX_MESSAGE_LEN, Refusal};
@@ -20,6 +21,9 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 const PROOF_TIMEOUT: Duration = Duration::from_secs(600);
 /// At the cap, a caller that has owed its proof for this long may be dropped: it may be a replay.
 const PROOF_GRACE: Duration = Duration::from_secs(10);
+
+/// How many handshakes all listeners of this process have pending. They share its descriptors.
+static IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
 
 /// One accepted socket that has not proven itself.
 pub(super) struct Pending {
@@ -117,6 +121,10 @@ impl PendingSet {
         self.slots.len()
     }
 
+    pub(super) fn len_in_process() -> usize {
+        IN_PROCESS.load(Relaxed)
+    }
+
     pub(super) fn any_greeted(&self) -> bool {
         !self.greeted.is_empty()
     }
@@ -137,6 +145,7 @@ impl PendingSet {
             if pending.handshake.is_greeted() { &mut self.greeted } else { &mut self.silent };
         queue.insert(pending.serial, slot);
         self.slots.insert(pending);
+        IN_PROCESS.fetch_add(1, Relaxed);
     }
 
     pub(super) fn get_mut(&mut self, slot: u16) -> Option<&mut Pending> {
@@ -153,6 +162,7 @@ impl PendingSet {
 
     pub(super) fn remove(&mut self, slot: u16) -> Pending {
         let pending = self.slots.remove(slot.into());
+        IN_PROCESS.fetch_sub(1, Relaxed);
         self.greeted.remove(&pending.serial).or_else(|| self.silent.remove(&pending.serial));
         pending
     }
@@ -179,5 +189,11 @@ impl PendingSet {
 
     fn oldest(&self, queue: &BTreeMap<u64, u16>, after: Duration) -> Option<(Instant, u16)> {
         queue.first_key_value().map(|(_, &slot)| (self.slots[slot.into()].since + after, slot))
+    }
+}
+
+impl Drop for PendingSet {
+    fn drop(&mut self) {
+        IN_PROCESS.fetch_sub(self.len(), Relaxed);
     }
 }
