@@ -1,5 +1,6 @@
 //! The values in force, checked and typed.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -67,13 +68,17 @@ impl Settings {
             let value = value.as_deref().or(variable.map(Given::value)).unwrap_or(UNSET);
             Ok((name.clone(), value.to_owned()))
         });
-        let agreed = agreed.collect::<Result<_>>()?;
+        let mut agreed: BTreeMap<_, _> = agreed.collect::<Result<_>>()?;
+        if values.encrypt {
+            // Unix sockets stay clear, so their handshake cannot tell that a rank differs.
+            agreed.insert(Setting::Encrypt.name().into(), "1".into());
+        }
         Ok(Self {
             sources,
             values,
             name: config.name.clone(),
             one_host: config.one_host,
-            agreed,
+            agreed: agreed.into_iter().collect(),
             cancel: config.cancel.clone(),
         })
     }

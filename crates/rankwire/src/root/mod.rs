@@ -256,6 +256,8 @@ impl Service {
         while let Some(finding) = listener.take_finding() {
             match &mut self.port_check {
                 Some(check) if finding.cause == Cause::PortHijacked => check.record(finding),
+                // Only a rank that has proven the key is refused for this, and it does not retry.
+                _ if finding.cause == Cause::SettingsMismatch => self.matchmaker.fail(finding),
                 _ => (self.on_finding)(finding),
             }
         }
