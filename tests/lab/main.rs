@@ -7,4 +7,5 @@ mod faults;
 mod ifaces;
 mod kit;
 mod named_nic;
+mod robustness;
 mod sockets;

@@ -18,6 +18,9 @@ mod lab;
 pub mod peers;
 mod process;
 pub mod sim;
+mod strangers;
+pub mod sys;
+mod this_process;
 mod wait;
 
 use std::path::Path;
@@ -25,6 +28,8 @@ use std::path::Path;
 pub use lab::{Host, Lab, Nic, Switch};
 pub use nix::sys::signal::Signal;
 pub use process::{JOB_KEY, Job, Outcome, Process, Program, RunningJob, rankwire};
+pub use strangers::{Listening, Strangers};
+pub use this_process::{Usage, in_own_process, rain_signals};
 pub use wait::{TIME_LIMIT, wait_until};
 
 /// The top folder of the repository.

@@ -1,8 +1,6 @@
 //! Forks, signals and descriptor limits. Each test runs in a child, since they affect a process.
 #![allow(clippy::unwrap_used, reason = "in a test, a panic is the report")]
 
-mod sys;
-
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
@@ -15,6 +13,7 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 use rankwire_socket::*;
+use rankwire_tests::sys;
 
 #[track_caller]
 fn assert_succeeds(child: Pid) {

@@ -1,0 +1,58 @@
+//! The calls of the tests that are unsafe.
+#![allow(unsafe_code)]
+
+use std::num::NonZeroUsize;
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::unistd::{ForkResult, Pid};
+
+/// Runs `child` in a forked child, which exits with 0 unless it panics.
+///
+/// It must not borrow from another thread: in the child, new threads take over their stacks.
+pub fn fork(child: impl FnOnce()) -> Pid {
+    // SAFETY: a test's child uses only glibc's allocator, which survives a fork, and rankwire.
+    match unsafe { nix::unistd::fork() }.expect("a fork") {
+        ForkResult::Parent { child } => child,
+        ForkResult::Child => {
+            let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child));
+            // SAFETY: this only ends the process, without the parent's exit handlers.
+            unsafe { libc::_exit(result.is_err().into()) }
+        }
+    }
+}
+
+/// Makes SIGUSR1 interrupt system calls, and SIGPIPE kill the process as it does in a C program.
+pub fn expose_to_signals() {
+    extern "C" fn ignore(_: i32) {}
+    let handlers =
+        [(Signal::SIGUSR1, SigHandler::Handler(ignore)), (Signal::SIGPIPE, SigHandler::SigDfl)];
+    for (signal, handler) in handlers {
+        // SAFETY: the handler does nothing.
+        unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::empty(), SigSet::empty())) }
+            .expect("a signal that can be handled");
+    }
+}
+
+/// Zeros that take no memory, however many they are.
+pub fn zeros(len: NonZeroUsize) -> &'static [u8] {
+    let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+    // SAFETY: the mapping is new, is `len` bytes long, and is never written to or unmapped.
+    unsafe {
+        let start = mmap_anonymous(None, len, ProtFlags::PROT_READ, flags).expect("address space");
+        std::slice::from_raw_parts(start.as_ptr().cast(), len.get())
+    }
+}
+
+/// Sends SIGUSR1 to one thread of this process, if it still runs.
+pub(crate) fn interrupt(thread: i32) {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, libc::SIGUSR1) };
+}
+
+/// The bytes that `malloc` has handed out and not got back.
+pub(crate) fn allocated() -> usize {
+    // SAFETY: the call takes no arguments, and locks each arena that it reads.
+    let info = unsafe { libc::mallinfo2() };
+    info.uordblks + info.hblkhd
+}
