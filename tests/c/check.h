@@ -35,5 +35,6 @@ void test_groups(void);
 void test_failures(void);
 void test_sockets(void);
 void test_encryption(void);
+void test_proxy(void);
 
 #endif

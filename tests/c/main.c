@@ -52,6 +52,7 @@ int main(int argc, char **argv) {
     test_groups();
     test_failures();
     test_sockets();
+    test_proxy();
   }
   puts("passed");
   return 0;

@@ -54,7 +54,7 @@ static void transfers(const char *encrypt) {
   int done = 1, outcome = 9, fd = -1;
   out[LARGE - 1] = 'z';
   rankwire_transfer both[2] = {{ends[1], NULL, 0, 0, in, LARGE, 0}, {ends[0], out, 1000, 0, NULL, 0, 0}};
-  OK(rankwire_socket_progress(both, 2, 100, &done));
+  while (both[0].received < 1000) OK(rankwire_socket_progress(both, 2, 10, &done));
   CHECK(!done && both[0].received == 1000 && both[1].sent == 1000);
   both[1].send_bytes = LARGE;
   OK(rankwire_socket_progress(both, 2, RANKWIRE_WAIT, &done));

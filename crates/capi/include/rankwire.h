@@ -117,6 +117,65 @@ typedef enum rankwire_cause {
 // Everything.
 #define RANKWIRE_LOG_TRACE 5
 
+// An operation: opens a logical connection. The named ones have NCCL's numbers. Init comes first
+// and close last, and any other order is the handler's to judge.
+#define RANKWIRE_OP_INIT 1
+
+// An operation: sets up what several connections share.
+#define RANKWIRE_OP_SHARED_INIT 2
+
+// An operation: prepares one end of a transport.
+#define RANKWIRE_OP_SETUP 3
+
+// An operation: joins it to the other end.
+#define RANKWIRE_OP_CONNECT 4
+
+// An operation: ends a logical connection. The handler sees it as a release.
+#define RANKWIRE_OP_CLOSE 6
+
+// An operation: asks for a descriptor.
+#define RANKWIRE_OP_GET_FD 9
+
+// An operation: hands over a descriptor.
+#define RANKWIRE_OP_QUERY_FD 10
+
+// An operation: registers memory.
+#define RANKWIRE_OP_REGISTER 11
+
+// An operation: undoes that.
+#define RANKWIRE_OP_DEREGISTER 12
+
+// The first number for a library's own operations.
+#define RANKWIRE_OP_FIRST_CUSTOM 64
+
+// The most descriptors in one request or reply.
+#define RANKWIRE_MAX_FDS 16
+
+// From a handler's `call`: not done yet, so call again shortly, in the end every 20 ms.
+// It is neither -1 nor an errno, which a handler may well return for a failure.
+#define RANKWIRE_AGAIN 1000
+
+// From a handler's `release`: it goes on until `rankwire_release_finish`.
+#define RANKWIRE_LATER 1001
+
+// A release's reason: the client closed the connection.
+#define RANKWIRE_RELEASE_CLOSED 0
+
+// A release's reason: its init failed or was withdrawn, so the client never had it.
+#define RANKWIRE_RELEASE_INIT_FAILED 1
+
+// A release's reason: the client left without closing it.
+#define RANKWIRE_RELEASE_CLIENT_LEFT 2
+
+// A release's reason: the client died, or its link broke.
+#define RANKWIRE_RELEASE_CLIENT_LOST 3
+
+// A release's reason: the proxy was stopped.
+#define RANKWIRE_RELEASE_STOPPED 4
+
+// A release's reason: the proxy was aborted.
+#define RANKWIRE_RELEASE_ABORTED 5
+
 // A socket type: finding ranks. The named types have NCCL's numbers, and a library may use others.
 #define RANKWIRE_SOCKET_BOOTSTRAP 1
 
@@ -149,6 +208,10 @@ typedef enum rankwire_cause {
 // It harms nothing: clear it, and make the same call again.
 typedef struct rankwire_cancel rankwire_cancel;
 
+// One socket to a proxy, with any number of logical connections and of calls in flight. It has no
+// thread: it makes progress while some caller starts, polls or waits.
+typedef struct rankwire_client rankwire_client;
+
 // Settings from code, which beat the environment and nccl.conf. A call copies what it needs, so a
 // config may be changed or freed afterwards. NULL stands for an empty one.
 typedef struct rankwire_config rankwire_config;
@@ -165,6 +228,12 @@ typedef struct rankwire_group rankwire_group;
 // nothing that a stranger does can fail or stall it. Calls on one listener take turns.
 typedef struct rankwire_listener rankwire_listener;
 
+// Runs a handler for any number of clients, none of which can hold up another.
+typedef struct rankwire_proxy rankwire_proxy;
+
+// A release that a handler has put off.
+typedef struct rankwire_release rankwire_release;
+
 // A call in flight, which goes on whether or not anyone waits for it.
 //
 // A function whose name starts with `rankwire_i` starts the call of the same name without the
@@ -172,6 +241,9 @@ typedef struct rankwire_listener rankwire_listener;
 // it end. Both must stay valid until then, or until the request is freed. Lists of ranks and sizes
 // are copied.
 typedef struct rankwire_request rankwire_request;
+
+// Finishes a call later, from any thread.
+typedef struct rankwire_responder rankwire_responder;
 
 // A stream whose other end has passed the handshake. Calls on one socket take turns, so to send
 // and receive at once, use one `rankwire_transfer` and not two threads.
@@ -285,6 +357,106 @@ typedef struct rankwire_unique_id {
 // once, and must call nothing in this library.
 typedef void (*rankwire_log_callback)(void *context, int level, const char *message);
 
+// What a request or a reply carries. Whoever is given one copies what it keeps, descriptors too.
+typedef struct rankwire_payload {
+  // At most 64 MiB.
+  const void *data;
+  // Its length.
+  size_t bytes;
+  // Descriptors, which pass only between processes of one user, over a Unix socket.
+  const int *fds;
+  // How many there are.
+  size_t nfds;
+} rankwire_payload;
+
+// One call to a proxy. It is copied when the call is made.
+typedef struct rankwire_proxy_request {
+  // The logical connection, from its init's reply. 0 for an init.
+  uint64_t connection;
+  // One of RANKWIRE_OP_, or the library's own.
+  uint32_t op;
+  // What the handler is given.
+  struct rankwire_payload payload;
+  // The call's time limit, or 0 for RANKWIRE_TIMEOUT.
+  int limit_ms;
+  // For `rankwire_client_icall`: 1 lets it wait here for the next call or wait, so that many
+  // small calls share a system call.
+  int more;
+} rankwire_proxy_request;
+
+// What a call that succeeded gives. Its memory and descriptors are the caller's.
+typedef struct rankwire_proxy_reply {
+  // The logical connection: a new one, if the call was an init.
+  uint64_t connection;
+  // The handler's bytes, to free(3). NULL if there are none.
+  void *data;
+  // Their length.
+  size_t bytes;
+  // The handler's descriptors, to close.
+  int fds[RANKWIRE_MAX_FDS];
+  // How many there are.
+  size_t nfds;
+} rankwire_proxy_reply;
+
+// A call that a handler is working on. It lasts until the handler returns.
+typedef struct rankwire_call {
+  // What is asked for.
+  uint32_t op;
+  // How often the handler has returned RANKWIRE_AGAIN for it.
+  uint32_t polls;
+  // Tells this call from all others of the proxy.
+  uint64_t id;
+  // The logical connection.
+  uint64_t connection;
+  // Who is calling. In a group, it is the rank that the caller joined as.
+  uint64_t peer;
+  // 1 if descriptors can pass to and from it.
+  int passes_fds;
+  // What the caller sent.
+  struct rankwire_payload payload;
+} rankwire_call;
+
+// The end of a logical connection. It lasts until the handler returns.
+typedef struct rankwire_release_info {
+  // One of RANKWIRE_RELEASE_.
+  int reason;
+  // The reason in words.
+  const char *text;
+  // For RANKWIRE_RELEASE_CLIENT_LOST, how. Otherwise NULL.
+  const struct rankwire_diagnosis *failure;
+  // The logical connection.
+  uint64_t connection;
+  // Whose it was.
+  uint64_t peer;
+  // The handle to keep, if the handler returns RANKWIRE_LATER.
+  struct rankwire_release *release;
+} rankwire_release_info;
+
+// Does a proxy's work. Its functions run one at a time, on the thread that drives the proxy. They
+// must not block, nor drive, stop, abort or free that proxy.
+typedef struct rankwire_handler {
+  // The first argument of each function.
+  void *context;
+  // Handles a call. `*state` is the handler's own for that logical connection, and is NULL before
+  // its init. Answer with one of the `rankwire_call_` functions, and return its status; 0 with no
+  // answer is an empty reply. Or return RANKWIRE_AGAIN. Any other value fails the call.
+  int (*call)(void *context, void **state, const struct rankwire_call *call);
+  // May be NULL. Learns that the caller has given up the unfinished call with this `id`.
+  void (*withdraw)(void *context, void *state, uint64_t id);
+  // May be NULL. Ends a connection, exactly once for each init that `call` has seen, even one
+  // that failed. Return 0, or RANKWIRE_LATER: the client's close and the proxy's stop then wait.
+  int (*release)(void *context, void *state, const struct rankwire_release_info *info);
+} rankwire_handler;
+
+// For an event loop: call the object's progress function with a timeout of 0 when `fd` is
+// readable or `timeout_ms` has passed, and then ask again.
+typedef struct rankwire_wakeup {
+  // It stays the library's, and the same for the object's life.
+  int fd;
+  // As poll(2) takes it: -1 is never.
+  int timeout_ms;
+} rankwire_wakeup;
+
 // An interface of this host, as the selector judged it.
 typedef struct rankwire_interface {
   // 1 if it can be used, and 0 if it was passed over.
@@ -320,15 +492,6 @@ typedef struct rankwire_socket_options {
   // The number that the handshake starts with. 0 is NCCL_SOCKET_MAGIC, or else the handshake's own.
   uint64_t magic;
 } rankwire_socket_options;
-
-// For an event loop: call the object's progress function with a timeout of 0 when `fd` is
-// readable or `timeout_ms` has passed, and then ask again.
-typedef struct rankwire_wakeup {
-  // It stays the library's, and the same for the object's life.
-  int fd;
-  // As poll(2) takes it: -1 is never.
-  int timeout_ms;
-} rankwire_wakeup;
 
 // A send, a receive or one of each on a socket, and how far they have come.
 typedef struct rankwire_transfer {
@@ -615,6 +778,90 @@ int rankwire_set_log_callback(rankwire_log_callback callback, void *context);
 
 // The library's release, such as "0.1.0".
 const char *rankwire_version(void);
+
+// Gives a client for `rank`'s proxy. It dials on first use, over a Unix socket on the same host.
+// Clients for one rank share a socket, which the group keeps.
+int rankwire_client_of_rank(struct rankwire_group *group, int rank, struct rankwire_client **client);
+
+// Makes a client on a socket to a proxy. It takes the socket, whose handle is freed.
+int rankwire_client_on_socket(struct rankwire_socket *socket, struct rankwire_client **client);
+
+// Makes a call, and waits for its answer. With a NULL `reply`, the answer's content is dropped.
+int rankwire_client_call(struct rankwire_client *client,
+                         const struct rankwire_proxy_request *call,
+                         struct rankwire_proxy_reply *reply);
+
+// Starts `rankwire_client_call`. Answers come in any order.
+int rankwire_client_icall(struct rankwire_client *client,
+                          const struct rankwire_proxy_request *call,
+                          struct rankwire_proxy_reply *reply,
+                          struct rankwire_request **request);
+
+// Sends a call that gets no answer. The handler sees it before any later call of this client.
+int rankwire_client_post(struct rankwire_client *client, const struct rankwire_proxy_request *call);
+
+// Tells a descriptor for an event loop, which stays the library's. Once the client has connected,
+// it is readable whenever polling a call may get further.
+int rankwire_client_get_fd(const struct rankwire_client *client, int *fd);
+
+// Frees a client. Once its socket has no other user, the proxy releases what is still open.
+int rankwire_client_free(struct rankwire_client *client);
+
+// Inside a handler: answers `call` with a copy of `payload`.
+int rankwire_call_reply(const struct rankwire_call *call, const struct rankwire_payload *payload);
+
+// Inside a handler: fails `call`. Its caller gets RANKWIRE_REMOTE_ERROR, with `reason`.
+int rankwire_call_fail(const struct rankwire_call *call, const char *reason);
+
+// Inside a handler: leaves `call` to a responder, which must be used once, even if the call is
+// withdrawn or the proxy has gone.
+int rankwire_call_defer(const struct rankwire_call *call, struct rankwire_responder **responder);
+
+// Answers the call with a copy of `payload`, and on success frees the responder.
+int rankwire_responder_reply(struct rankwire_responder *responder, const struct rankwire_payload *payload);
+
+// Fails the call with RANKWIRE_REMOTE_ERROR and `reason`, and frees the responder.
+int rankwire_responder_fail(struct rankwire_responder *responder, const char *reason);
+
+// Ends a release that was put off, from any thread, and frees its handle.
+int rankwire_release_finish(struct rankwire_release *release);
+
+// Makes a proxy that runs on a thread of its own. It has no client until it is told whom to serve.
+int rankwire_proxy_start(const struct rankwire_handler *handler, struct rankwire_proxy **proxy);
+
+// Makes a proxy that runs only inside `rankwire_proxy_progress`.
+int rankwire_proxy_new(const struct rankwire_handler *handler, struct rankwire_proxy **proxy);
+
+// Makes it this rank's proxy, for `group` and every other group of its join. To change proxies,
+// first call `rankwire_accept_with` with RANKWIRE_SOCKET_PROXY and a NULL callback.
+int rankwire_proxy_serve_group(struct rankwire_proxy *proxy, struct rankwire_group *group);
+
+// Serves whoever `listener` admits. The proxy takes the listener, whose handle is freed.
+int rankwire_proxy_serve_listener(struct rankwire_proxy *proxy, struct rankwire_listener *listener);
+
+// Serves the client on `socket`, whom the handler sees as `peer`. The proxy takes the socket,
+// whose handle is freed.
+int rankwire_proxy_serve_socket(struct rankwire_proxy *proxy, struct rankwire_socket *socket, uint64_t peer);
+
+// Sleeps until there is work or `timeout_ms` has passed, and does one round of it. `*running` (if
+// not NULL) says whether the proxy goes on. RANKWIRE_WAIT has no time limit here.
+int rankwire_proxy_progress(struct rankwire_proxy *proxy, int timeout_ms, int *running);
+
+// Tells an event loop when to call `rankwire_proxy_progress`.
+int rankwire_proxy_get_wakeup(struct rankwire_proxy *proxy, struct rankwire_wakeup *wakeup);
+
+// Finishes what is in flight, releases every connection, and ends. If that takes longer than
+// `limit_ms`, it aborts and fails.
+int rankwire_proxy_stop(struct rankwire_proxy *proxy, int limit_ms);
+
+// Releases every connection and ends, with no wait for any peer. Calls in flight fail with
+// RANKWIRE_ABORTED and `reason`, which may be NULL. A proxy with its own thread is waited for no
+// longer than 100 ms: if its handler is still blocked, the status is RANKWIRE_PEER_STALLED.
+int rankwire_proxy_abort(struct rankwire_proxy *proxy, const char *reason);
+
+// Aborts the proxy unless it has ended, waits for its handler to return, and frees it. The
+// handler is not called after that.
+int rankwire_proxy_free(struct rankwire_proxy *proxy);
 
 // Waits for a request for up to `timeout_ms`, and sets `*done` (if not NULL) to whether it has
 // ended. The status is the call's own, as often as it is asked for. After RANKWIRE_CANCELLED the

@@ -114,7 +114,7 @@ fn checked<T>(start: *mut T, count: usize, name: &str) -> Result<*mut T> {
 }
 
 /// The pointer that a caller's callbacks are given.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Context(*mut c_void);
 
 // SAFETY: it is never read here, and the header says on which threads each callback runs.
@@ -151,8 +151,12 @@ impl<T> Later<T> {
         required((!place.is_null()).then_some(Self(place)), name)
     }
 
+    pub(crate) fn is_wanted(&self) -> bool {
+        !self.0.is_null()
+    }
+
     pub(crate) fn write(&self, value: T) {
-        if !self.0.is_null() {
+        if self.is_wanted() {
             // SAFETY: the contract of `new`.
             unsafe { self.0.write(value) }
         }

@@ -79,11 +79,16 @@ pub(crate) fn optional<T: Any + Send + Sync>(handle: *const T) -> Result<Option<
     (!handle.is_null()).then(|| get(handle)).transpose()
 }
 
-/// Takes `handle` back from the caller. NULL gives nothing, as in `free`.
-pub(crate) fn take<T: Any + Send + Sync>(handle: *const T) -> Result<Option<Arc<T>>> {
-    let Some(object) = optional(handle)? else { return Ok(None) };
+/// Takes `handle` back from the caller.
+pub(crate) fn consume<T: Any + Send + Sync>(handle: *const T) -> Result<Arc<T>> {
+    let object = get(handle)?;
     let removed = lock(&TABLE).objects.remove(&handle.addr());
-    removed.map(|_| Some(object)).ok_or_else(|| unusable(handle))
+    removed.map(|_| object).ok_or_else(|| unusable(handle))
+}
+
+/// Like [`consume`], but NULL gives nothing, as in `free`.
+pub(crate) fn take<T: Any + Send + Sync>(handle: *const T) -> Result<Option<Arc<T>>> {
+    (!handle.is_null()).then(|| consume(handle)).transpose()
 }
 
 /// Frees `handle`. Its object goes when the last call that uses it has returned.

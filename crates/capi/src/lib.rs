@@ -12,6 +12,7 @@ pub mod error;
 pub mod group;
 mod handle;
 pub mod log;
+pub mod proxy;
 pub mod request;
 pub mod select;
 pub mod socket;
