@@ -6,11 +6,15 @@ It reads lines of `CALL BYTES COUNT`, and answers each with the seconds that COU
 import sys
 import time
 from collections.abc import Callable
+from datetime import timedelta
 
 import rankwire
+from rankwire._native import Store
+
+TIMEOUT = timedelta(minutes=1)
 
 
-def prepare(group: rankwire.Group, name: str, size: int) -> Callable[[], object]:
+def prepare(group: rankwire.Group, store: Store, name: str, size: int) -> Callable[[], object]:
     """The call, with its buffers made."""
     rank, peer = group.rank, 1 - group.rank
     data, one, two = b"x" * size, bytearray(b"x" * size), bytearray(b"x" * 2 * size)
@@ -25,6 +29,10 @@ def prepare(group: rankwire.Group, name: str, size: int) -> Callable[[], object]
 
         return there_and_back
 
+    def set_and_get() -> None:
+        store.set("key", data)
+        store.get("key", TIMEOUT)
+
     calls: dict[str, Callable[[], object]] = {
         "select_interface": rankwire.select_interface,
         "join, close": lambda: rankwire.Group.join(rank, 2).close(),
@@ -37,15 +45,18 @@ def prepare(group: rankwire.Group, name: str, size: int) -> Callable[[], object]
         "alltoall_into": lambda: group.alltoall_into(two),
         "send, recv_into": exchange(lambda: group.recv_into(one, peer)),
         "send, recv": exchange(lambda: group.recv(peer)),
+        "store: set, get": set_and_get,
+        "store: add": lambda: store.add("count", 1),
     }
     return calls[name]
 
 
 def main() -> None:
     with rankwire.Group.join(int(sys.argv[1]), 2) as group:
+        store = Store(group)
         for line in sys.stdin:
             name, size, count = line.rsplit(maxsplit=2)
-            call = prepare(group, name, int(size))
+            call = prepare(group, store, name, int(size))
             group.barrier()
             start = time.perf_counter()
             for _ in range(int(count)):

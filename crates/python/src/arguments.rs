@@ -1,12 +1,15 @@
-//! Arguments that fail as `invalid-argument` does, where Python would only say "overflow".
+//! Kinds of argument.
 
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyString;
 use rankwire::Error;
 
+use crate::buffer::{Loan, Readable};
 use crate::error::Raised;
 
-/// A rank, a count or a tag.
+/// A rank, a count or a tag. One that does not fit is an `invalid-argument`, like any other bad one.
 #[derive(Clone, Copy)]
 pub(crate) struct Int<T>(pub(crate) T);
 
@@ -21,6 +24,32 @@ impl<'py, T: TryFrom<i64>> FromPyObject<'_, 'py> for Int<T> {
         };
         let refusal = || Raised::from(Error::invalid(format!("{} is out of range", *value))).into();
         fitting.map(Self).ok_or_else(refusal)
+    }
+}
+
+/// A store's key or value: a `str`, as UTF-8, or a buffer.
+pub(crate) enum Text {
+    Str(PyBackedStr),
+    Bytes(Loan<false>),
+}
+
+impl<'py> FromPyObject<'_, 'py> for Text {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        match value.is_instance_of::<PyString>() {
+            true => value.extract().map(Self::Str),
+            false => value.extract().map(|bytes: Readable| Self::Bytes(bytes.lend())),
+        }
+    }
+}
+
+impl AsRef<[u8]> for Text {
+    fn as_ref(&self) -> &[u8] {
+        match self {
+            Self::Str(text) => text.as_bytes(),
+            Self::Bytes(bytes) => bytes.as_ref(),
+        }
     }
 }
 

@@ -21,7 +21,7 @@ const SHORT_MESSAGE: usize = 4096;
 /// As a context manager it closes at the end, and first aborts if an exception is passing through.
 #[pyclass(frozen, weakref, module = "rankwire")]
 pub(crate) struct Group {
-    inner: rankwire::Group,
+    pub(crate) inner: rankwire::Group,
     closed: AtomicBool,
     /// How many groups of this join are open. Only the last one waits as it closes.
     open: Arc<AtomicUsize>,

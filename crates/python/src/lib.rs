@@ -10,6 +10,7 @@ mod error;
 mod group;
 mod logging;
 mod select;
+mod store;
 mod wait;
 
 use std::ffi::OsString;
@@ -31,6 +32,7 @@ mod _native {
         logging::{restart_logging, stop_logging},
         run_command,
         select::{interfaces, select_interface},
+        store::Store,
     };
 
     #[pymodule_export]

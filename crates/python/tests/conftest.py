@@ -1,10 +1,11 @@
 """Ranks as threads, and scripts as processes."""
 
 import os
+import socket
 import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,17 @@ SETTINGS = ("RANKWIRE_", "NCCL_", "GLOO_", "MASTER_", "SLURM_", "OMPI_", "PMI", 
 for name in [name for name in os.environ if name.startswith(SETTINGS)]:
     del os.environ[name]
 os.environ.update(NCCL_CONF_FILE=os.devnull, RANKWIRE_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", RANKWIRE_TIMEOUT="30")
+
+
+@pytest.fixture
+def free_port():
+    """`free_port()` gives a port of 127.0.0.1 that nothing holds."""
+
+    def find():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            return free.getsockname()[1]
+
+    return find
 
 
 @pytest.fixture
@@ -45,7 +57,8 @@ def job(threads):
 
 class Script(subprocess.Popen):
     def __init__(self, code, *args, **env):
-        words = [sys.executable, "-u", "-c", "import rankwire, sys\n" + textwrap.dedent(code), *map(str, args)]
+        program = [code] if isinstance(code, Path) else ["-c", "import rankwire, sys\n" + code]
+        words = [sys.executable, "-u", *program, *map(str, args)]
         pipe = subprocess.PIPE
         super().__init__(words, env=os.environ | env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
 
@@ -58,7 +71,7 @@ class Script(subprocess.Popen):
 
 @pytest.fixture
 def script():
-    """`script(code, *args, **env)` starts Python on `code`, with rankwire and sys imported."""
+    """`script(code, *args, **env)` starts Python on a file, or on `code` with rankwire and sys imported."""
     started = []
 
     def start(*args, **env):

@@ -113,9 +113,8 @@ def test_grow(threads):
     assert threads(2, rank) == [[b"0", b"1"]] * 2
 
 
-def test_an_address_a_key_and_tls(threads):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        root = f"127.0.0.1:{free.getsockname()[1]}"
+def test_an_address_a_key_and_tls(threads, free_port):
+    root = f"127.0.0.1:{free_port()}"
     options = dict(root=root, job_key=os.urandom(16).hex(), encrypt=True, timeout=timedelta(seconds=20))
     assert threads(2, lambda rank: Group.join(rank, 2, **options).allgather(b"x")) == [[b"x", b"x"]] * 2
 

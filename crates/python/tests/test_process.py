@@ -27,12 +27,6 @@ def pester(port):
 
 
 @pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
-@pytest.fixture
 def pair(script):
     """`pair(code)` gives rank 0, and a process that runs `code` with rank 1 as `group`."""
 
@@ -100,7 +94,8 @@ def test_ctrl_c_ends_the_command(script):
     assert "Traceback" not in process.finish(-signal.SIGINT)[1]
 
 
-def test_logs_come_while_no_call_is_made(caplog, port):
+def test_logs_come_while_no_call_is_made(caplog, free_port):
+    port = free_port()
     id = rankwire.unique_id(port_range=f"{port}-{port}")
     pester(port)
     deadline = time.monotonic() + 10

@@ -24,6 +24,8 @@ const CALLS: &[(&str, &[u64])] = &[
     ("alltoall_into", BOTH),
     ("send, recv_into", BOTH),
     ("send, recv", BOTH),
+    ("store: set, get", BOTH),
+    ("store: add", NONE),
 ];
 const BATCH: Duration = Duration::from_millis(20);
 const BATCHES: usize = 9;

@@ -3,15 +3,17 @@
 use std::hint::black_box;
 use std::time::Instant;
 
+use rankwire::store::Store;
 use rankwire::{Config, Group, Result};
 
 pub(crate) fn serve(rank: u32) -> Result<()> {
     let group = Group::join(&Config::new(), rank, 2)?;
+    let store = Store::open(&group)?;
     for line in std::io::stdin().lines().map_while(std::io::Result::ok) {
         let words: Vec<&str> = line.rsplitn(3, ' ').collect();
         let [count, size] =
             [0, 1].map(|word| words[word].parse().expect("the driver sends numbers"));
-        let mut call = prepare(&group, words[2], size);
+        let mut call = prepare(&group, &store, words[2], size);
         group.barrier()?;
         let start = Instant::now();
         (0..count).try_for_each(|_| call())?;
@@ -21,7 +23,12 @@ pub(crate) fn serve(rank: u32) -> Result<()> {
     group.close()
 }
 
-fn prepare<'a>(group: &'a Group, name: &str, size: usize) -> Box<dyn FnMut() -> Result<()> + 'a> {
+fn prepare<'a>(
+    group: &'a Group,
+    store: &'a Store,
+    name: &str,
+    size: usize,
+) -> Box<dyn FnMut() -> Result<()> + 'a> {
     let (rank, peer) = (group.rank(), 1 - group.rank());
     let (data, mut one, mut two) = (vec![b'x'; size], vec![b'x'; size], vec![b'x'; 2 * size]);
     let send_if =
@@ -51,6 +58,11 @@ fn prepare<'a>(group: &'a Group, name: &str, size: usize) -> Box<dyn FnMut() -> 
             used(group.recv_vec(peer, 0)?);
             send_if(1, &data)
         }),
+        "store: set, get" => Box::new(move || {
+            store.set("key", &data)?;
+            store.get("key").map(used)
+        }),
+        "store: add" => Box::new(|| store.add("count", 1).map(used)),
         _ => panic!("there is no call named {name}"),
     }
 }

@@ -1,0 +1,229 @@
+"""The store, as PyTorch's Python and C++ see it."""
+
+import gc
+import os
+import random
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import rankwire
+import rankwire.torch
+
+BRIEF = timedelta(milliseconds=5)
+KEYS = ["a", "b", "counter", "", "a/b", "ключ"]
+QUEUES = ["queue", "other queue"]
+VALUES = ["", "0", "7", "-12", "text", "ü", b"\x00\xff", b"x" * 70_000]
+NUMBERS = ["0", "7", "-12", "1099511627776"]
+
+
+@pytest.fixture
+def stores(threads):
+    """`stores(n)` gives the store of each rank of a new job."""
+    made = []
+
+    def make(size):
+        id = rankwire.unique_id()
+        made.extend(threads(size, lambda rank: rankwire.torch.Store(rankwire.Group.from_id(id, rank, size))))
+        return made[-size:]
+
+    yield make
+    for store in reversed(made):
+        store.close()
+
+
+def random_call(rng, reaches_everything):
+    """A method and its arguments. Only the counter is added to, since TCPStore drops a client that adds to text."""
+    key, keys = rng.choice(KEYS), rng.choices(KEYS, k=rng.randint(1, 3))
+
+    def value(key):
+        return rng.choice(NUMBERS if key == "counter" else VALUES)
+
+    calls = [
+        ("set", key, value(key)),
+        ("get", key),
+        ("add", "counter", rng.choice([0, 1, -5, 1 << 40])),
+        ("compare_set", key, rng.choice(["", value(key)]), value(key)),
+        ("check", keys),
+        ("wait", keys),
+        ("wait", keys, BRIEF),
+        ("delete_key", key),
+        ("append", rng.choice(KEYS[:2]), value("a")),
+        ("multi_get", keys),
+        ("multi_set", keys, [value(key) for key in keys]),
+        ("num_keys",),
+        ("has_extended_api",),
+    ]
+    if reaches_everything:
+        queue = rng.choice(QUEUES)
+        calls += [
+            ("list_keys",),
+            ("queue_push", queue, value(queue)),
+            ("queue_pop", queue, rng.random() < 0.5),
+            ("queue_len", queue),
+            ("check", [queue]),
+        ]
+    return rng.choice(calls)
+
+
+def answer(store, method, *args):
+    try:
+        result = getattr(store, method)(*args)
+    except dist.QueueEmptyError:
+        return "empty"
+    except dist.DistStoreError:
+        return "timed out"
+    return sorted(result) if method == "list_keys" else result
+
+
+@pytest.mark.parametrize("through_cpp", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_answers_are_those_of_tcpstore(stores, seed, through_cpp):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    real, ours = [server, dist.TCPStore("127.0.0.1", server.port)], stores(2)
+    if through_cpp:
+        real, ours = ([dist.PrefixStore("prefix", store) for store in each] for each in (real, ours))
+    rng, seen = random.Random(seed), set()
+    for step in range(500):
+        rank, (method, *args) = rng.randrange(2), random_call(rng, not through_cpp)
+        # Only a call that must time out is given so little time, or a busy machine would fail the test.
+        blocks = {"get": args[:1], "wait": args and args[0], "multi_get": args and args[0], "queue_pop": args[:1]}
+        must_time_out = method in blocks and not real[rank].check(blocks[method])
+        if method == "wait" and not must_time_out:
+            args[1:] = [timedelta(seconds=30)] * len(args[1:])
+        answers = []
+        for store in real[rank], ours[rank]:
+            store.set_timeout(BRIEF if must_time_out else timedelta(seconds=30))
+            answers.append(answer(store, method, *args))
+            # A write need not wait for an answer, so see it through before the other rank calls.
+            store.set_timeout(timedelta(seconds=30))
+            store.check(["a"])
+        assert answers[1] == answers[0], (step, method, args)
+        seen.add("timed out" if answers[0] == "timed out" else method)
+    assert {"timed out", "get", "multi_get", "compare_set"} <= seen
+
+
+def test_what_cpp_reaches_is_what_the_docs_say(stores):
+    (store,) = stores(1)
+    prefixed = dist.PrefixStore("p", store)
+    prefixed.barrier("alone", 1)
+    clone = prefixed.clone()
+    gc.collect()
+    clone.set("key", "value")
+    clone.set_timeout(BRIEF)
+    assert store.get("p/key") == b"value" and store.timeout != BRIEF
+    for method, *args in ("list_keys",), ("queue_push", "q", "x"), ("queue_pop", "q"), ("queue_len", "q"):
+        with pytest.raises(NotImplementedError):
+            getattr(prefixed, method)(*args)
+
+
+def test_a_barrier_waits_for_every_rank(stores, threads):
+    ranks = stores(3)
+
+    def arrive(rank):
+        time.sleep(0.05 * rank)
+        ranks[rank].add("arrived", 1)
+        ranks[rank].barrier("gate", 3)
+        return ranks[rank].get("arrived")
+
+    assert threads(3, arrive) == [b"3"] * 3
+    with pytest.raises(dist.DistStoreError):
+        ranks[1].barrier("lonely", 2, BRIEF)
+
+
+def test_a_thread_that_waits_holds_up_no_other(stores, threads):
+    store = stores(2)[1]
+    calls = [lambda: store.get("late"), lambda: time.sleep(0.1) or store.set("late", "here")]
+    assert threads(2, lambda thread: calls[thread]()) == [b"here", None]
+
+
+def test_a_timeout_is_pytorchs_error_and_ours_and_names_the_key(stores):
+    store = stores(2)[1]
+    with pytest.raises(dist.DistStoreError, match="never set") as caught:
+        store.wait(["never set"], BRIEF)
+    assert isinstance(caught.value, rankwire.Error)
+
+
+def test_adding_to_text_fails_one_call(stores):
+    store = stores(2)[1]
+    store.set("text", "abc")
+    with pytest.raises(dist.DistStoreError):
+        store.add("text", 1)
+    assert store.get("text") == b"abc"
+
+
+def test_ctrl_c_ends_a_wait_and_loses_nothing(stores):
+    store = stores(2)[1]
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            store.queue_pop("queue")
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    store.queue_push("queue", "kept")
+    assert store.queue_pop("queue", False) == b"kept"
+
+
+def test_rank_and_size_in_the_url_beat_the_launchers(monkeypatch):
+    monkeypatch.setenv("RANK", "5")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    store, rank, size = next(dist.rendezvous("rankwire://", 0, 1))
+    assert (rank, size, store.add("n", 2)) == (0, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("rankwire://", "no launcher"),
+        ("rankwire://?rank=x&world_size=1", "rank"),
+        ("rankwire://?rank=0&worldsize=1", "worldsize"),
+        ("rankwire://host:70000?rank=0&world_size=1", "70000"),
+        ("rankwire:///tmp/file?rank=0&world_size=1", "/tmp/file"),
+    ],
+)
+def test_a_bad_url_is_named(url, message):
+    with pytest.raises((ValueError, rankwire.Error), match=message):
+        next(dist.rendezvous(url))
+
+
+def test_process_groups_one_after_another_leave_nothing_behind():
+    def once():
+        dist.init_process_group("gloo", init_method="rankwire://", rank=0, world_size=1)
+        dist.destroy_process_group()
+        return len(os.listdir("/proc/self/fd"))
+
+    first = once()
+    assert [once() for _ in range(5)][-1] <= first
+
+
+RANK = """
+import torch.distributed as dist
+store, rank, _ = next(dist.rendezvous("rankwire://", int(sys.argv[1]), 2))
+"""
+
+
+def test_rank_0_serves_a_slower_rank_as_it_exits(script, monkeypatch):
+    monkeypatch.setenv("RANKWIRE_JOB_KEY", os.urandom(16).hex())
+    first = script(RANK + "store.set('last', 'words'); print('exiting')", 0)
+    store, _, _ = next(dist.rendezvous("rankwire://", 1, 2))
+    assert first.stdout.readline() == "exiting\n"
+    time.sleep(0.7)
+    assert store.get("last") == b"words"
+    store.close()
+    assert first.finish() == ("", "")
+
+
+def test_a_rank_that_raises_is_named_to_those_that_wait(script, monkeypatch):
+    monkeypatch.setenv("RANKWIRE_JOB_KEY", os.urandom(16).hex())
+    failing = script(RANK + "store.get('go'); raise MemoryError('out of room')", 1)
+    store, _, _ = next(dist.rendezvous("rankwire://", 0, 2))
+    store.set("go", "")
+    store.set_timeout(timedelta(seconds=30))
+    with pytest.raises(dist.DistError, match="MemoryError: out of room") as caught:
+        store.get("its address")
+    assert (caught.value.cause, caught.value.ranks) == ("aborted", [1])
+    failing.finish(1)
