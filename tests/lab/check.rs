@@ -16,6 +16,7 @@ fn local_jobs_of_any_size_pass_with_one_object_a_rank() {
         let reports: Vec<Value> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
         assert_eq!(reports.len(), nranks);
         for (rank, report) in reports.iter().enumerate() {
+            assert!(report["seconds"]["proxy"].as_f64().unwrap() > 0.0, "{report}");
             assert!(report["ok"] == true && report["hosts"] == 1, "{report}");
             assert!(
                 report["rank"] == rank

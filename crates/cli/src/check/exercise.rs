@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use memmap2::{Advice, MmapMut};
+use rankwire::proxy::{Call, Handler, HandlerError, Op, Request, Step};
 use rankwire::{Cause, Error, Group, Result};
 
 /// The join, and those of [`run`].
-const STEPS: u64 = 6;
+const STEPS: u64 = 7;
 const MESSAGE_BYTES: usize = 1024;
 const PAIR_BYTES: usize = 8;
 const HOLD_PERIOD: Duration = Duration::from_millis(100);
@@ -24,6 +25,17 @@ pub(super) struct Steps {
 
 /// What each rank sends: a window of its own onto one run of noise, so that checking is a `memcmp`.
 struct Pattern(MmapMut);
+
+/// The proxy that each rank serves. It sends back what it is given.
+pub(super) struct Echo;
+
+impl Handler for Echo {
+    type State = ();
+
+    fn call(&mut self, (): &mut (), call: &mut Call) -> Result<Step, HandlerError> {
+        Ok(Step::done(call.take_bytes()))
+    }
+}
 
 impl Steps {
     pub(super) fn new(visible: bool) -> Self {
@@ -90,6 +102,14 @@ pub(super) fn run(group: &Group, bytes: usize, steps: &mut Steps) -> Result<()> 
             pattern.verify("message", from, &message)?;
         }
         Ok(())
+    })?;
+
+    steps.time("proxy", || {
+        let (proxy, sent) = (group.proxy(next)?, pattern.of(rank, MESSAGE_BYTES));
+        let handle = proxy.call(Request::init(b""))?.handle;
+        let reply = proxy.call(Request::new(handle, Op::SETUP, sent))?;
+        verify("proxy reply", next, &reply.bytes, sent)?;
+        proxy.call(Request::close(handle)).map(drop)
     })
 }
 

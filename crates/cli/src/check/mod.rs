@@ -10,9 +10,10 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use rankwire::config::{Launcher, Setting};
+use rankwire::proxy::Service;
 use rankwire::{Config, Error, Group, Result};
 
-use self::exercise::Steps;
+use self::exercise::{Echo, Steps};
 use self::record::Record;
 use crate::output::Output;
 
@@ -106,8 +107,11 @@ impl Rank {
     fn check(&self, args: &Args, output: &mut Output) -> Result<()> {
         output.field("rank", self.rank);
         output.field("nranks", self.nranks);
+        // It outlives the group, so that peers hear of a failure from the group first.
+        let proxy = Service::new(Echo)?.spawn()?;
         let mut steps = Steps::new(self.rank == 0 && output.is_terminal());
         let group = steps.time("join", || Group::join(&self.config, self.rank, self.nranks))?;
+        group.serve_proxy(proxy.control())?;
         let mut reported = Vec::new();
         let result = self.use_group(&group, args, steps, output, &mut reported);
 
