@@ -78,6 +78,16 @@ fn a_flipped_bit_never_hangs_or_panics() {
     assert!(caught > 0);
 }
 
+/// Seeds past the first 10,000 that once ended in an echo, or blamed a healthy rank.
+#[test]
+fn rare_races() {
+    for seed in [19_636, 31_639, 49_596, 65_350, 96_535, 103_147, 115_373, 148_864, 187_768] {
+        let trial = Trial::new(seed);
+        let run = trial.run();
+        assert_eq!(trial.judge(&run), None, "{run}");
+    }
+}
+
 #[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));

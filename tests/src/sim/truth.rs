@@ -36,6 +36,12 @@ impl Truth<'_> {
         let unheard = |index| self.is_stopped(index) || self.is_cut_off(witness, index);
         let ending = |index: usize| &self.run.endings[index];
         match error.cause {
+            Cause::PeerExited
+                if error.to_string().contains("may also have ended")
+                    && self.root_was_missed(witness) =>
+            {
+                true
+            }
             Cause::PeerExited if error.ranks.is_empty() => {
                 self.has(Fault::KillRoot) || self.was_reset(witness, self.root())
             }
@@ -45,11 +51,6 @@ impl Truth<'_> {
             // It waited for the root, or for any rank.
             Cause::PeerStalled if error.ranks.is_empty() => {
                 (0..=self.root()).any(|index| unheard(index) || self.is_absent(index, reporter))
-            }
-            // A receive from anyone cannot tell which of the ranks that left was to send.
-            Cause::PeerStalled if error.likely.iter().any(|l| l.contains("left without")) => {
-                let finished = |index| ending(index).finished_at < ending(reporter).finished_at;
-                ending(witness).in_subgroup || each(&finished)
             }
             // A rank that is still in the join has not made the call either.
             Cause::PeerStalled => {
@@ -74,6 +75,7 @@ impl Truth<'_> {
                     unheard(index)
                         || ending(index).struck
                         || self.has(Fault::Abort(index))
+                        || self.is_duplicate(index)
                         || self.run.resets.as_flattened().contains(&index)
                 };
                 // A rank is also missing if the leader of its host, or the root, failed it.
@@ -112,7 +114,9 @@ impl Truth<'_> {
 
     /// Whether a message that it owes may never come.
     fn is_absent(&self, index: usize, reporter: usize) -> bool {
-        index < self.root() && (self.is_idle(index) || self.has_gone(index, reporter))
+        let Some(launch) = self.launches.get(index) else { return false };
+        let cut_off = launch.unreachable || self.run.resets.as_flattened().contains(&index);
+        cut_off || self.is_idle(index) || self.has_gone(index, reporter)
     }
 
     fn is_idle(&self, index: usize) -> bool {

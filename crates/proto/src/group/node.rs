@@ -52,6 +52,7 @@ pub struct Node {
     pub(super) peers: Map<u32, Peer>,
     /// The ranks that have died, each with the error that says so.
     pub(super) dead: Vec<(u32, Error)>,
+    /// In the order that they fall due.
     pub(super) doubts: Vec<Doubt>,
     /// Whether any peer is `gone`, which spares healthy calls the search.
     pub(super) any_gone: bool,

@@ -25,9 +25,12 @@ impl Node {
         let error = link.trouble.clone().filter(|it| it.cause == Cause::MtuBlackHole).or(error);
         // When both dial at once, the peer may drop a dial that has just got through.
         let dropped = link.second && !link.decoder.has_begun() && error.is_none();
-        let says_nothing =
-            link.spare || dropped || link.role == Role::Stray || state == State::Finishing;
-        let cut_short = link.role == Role::Direct || link.decoder.is_mid_frame();
+        let says_nothing = dropped || link.role == Role::Stray || state == State::Finishing;
+        let doubt = match link.role {
+            Role::Direct => Some(BENEFIT_OF_DOUBT),
+            // If the tree is broken here, that explains the others, so it goes first.
+            _ => link.decoder.is_mid_frame().then_some(BENEFIT_OF_DOUBT / 2),
+        };
         if self.table.is_none() && !says_nothing {
             return self.join_link_ended(id, error);
         }
@@ -41,8 +44,10 @@ impl Node {
             (State::Dialling, _) if !needed => self.peers.entry(rank).or_default().unlinked = false,
             (_, error) => {
                 let error = self.loss(rank, error);
-                if cut_short && error.cause == Cause::PeerExited {
-                    self.doubts.push(Doubt { rank, until: self.now + BENEFIT_OF_DOUBT, error });
+                if let Some(doubt) = doubt.filter(|_| error.cause == Cause::PeerExited) {
+                    let until = self.now + doubt;
+                    let at = self.doubts.partition_point(|other| other.until <= until);
+                    self.doubts.insert(at, Doubt { rank, until, error });
                     self.ask(rank);
                 } else {
                     self.bury(rank, error);

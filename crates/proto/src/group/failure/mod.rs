@@ -127,6 +127,12 @@ impl Node {
     /// Tells a new link's peer of the failed groups that it is in.
     pub(super) fn tell_failures(&mut self, link: LinkId) {
         let Some(rank) = self.links.get(link).map(|link| link.peer.rank) else { return };
+        if let (Some(_), Some(Some(error))) = (&self.leaving, self.closed.get(GroupId::WORLD)) {
+            self.links.send(
+                link,
+                &Control::Fail { group: GroupId::WORLD, error: error.clone(), dead: None },
+            );
+        }
         for (&id, group) in &self.groups {
             let Some(error) = &group.failure else { continue };
             let holds = group.members.as_ref().map(|members| members.rank_of(rank).is_some());

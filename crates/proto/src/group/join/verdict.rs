@@ -157,6 +157,7 @@ impl Node {
         else {
             return;
         };
+        let unanswered = self.links.get(id).is_some_and(|link| !link.decoder.has_begun());
         let Some(join) = self.joining() else { return self.links.close(id) };
         // That rank has the table, so whether it said goodbye is among what it sent.
         if role == Role::Direct && join.deferred.iter().any(|(link, _)| *link == id) {
@@ -172,24 +173,29 @@ impl Node {
                 self.release_ranks(table).unwrap_or_else(|v| self.peer_violated(peer.rank, v))
             }
             (_, _, Some(error)) if state == State::Dialling => self.fail(GroupId::WORLD, error),
-            (Role::Root, _, error) if peer.rank == Matchmaker::NO_RANK => {
-                let local = self.local_party();
-                let exited = Error::new(
-                    Cause::PeerExited,
-                    "the process that made the unique id exited during the join",
-                )
-                .with_phase(Phase::Join)
-                .with_note(format!("its connection to {local} ended"))
-                .with_local(local)
-                .with_advice("keep that process alive until every rank's init has returned");
-                self.fail_after(
-                    FIRST_HAND,
-                    error.filter(|e| e.cause != Cause::PeerExited).unwrap_or(exited),
-                );
+            (Role::Root, _, error) => {
+                let mut error = self.root_loss(peer.rank, error);
+                if unanswered && error.cause == Cause::PeerExited {
+                    error = error.with_note("the root never answered, so its join may also have ended without this process");
+                }
+                self.fail_after(FIRST_HAND, error);
             }
-            (Role::Root, _, error) => self.fail_after(FIRST_HAND, self.loss(peer.rank, error)),
             (_, _, error) => self.fail(GroupId::WORLD, self.loss(peer.rank, error)),
         }
+    }
+
+    fn root_loss(&self, rank: u32, error: Option<Error>) -> Error {
+        if rank != Matchmaker::NO_RANK
+            || error.as_ref().is_some_and(|e| e.cause != Cause::PeerExited)
+        {
+            return self.loss(rank, error);
+        }
+        let local = self.local_party();
+        Error::new(Cause::PeerExited, "the process that made the unique id exited during the join")
+            .with_phase(Phase::Join)
+            .with_note(format!("its connection to {local} ended"))
+            .with_local(local)
+            .with_advice("keep that process alive until every rank's init has returned")
     }
 
     fn fail_after(&mut self, wait: Duration, error: Error) {

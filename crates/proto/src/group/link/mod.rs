@@ -35,7 +35,7 @@ pub(super) struct Link {
     pub trouble: Option<Error>,
     /// Something was queued that the peer must get, so a failed dial is a failure.
     pub needed: bool,
-    /// The peer sends on another link, so the end of this one says nothing.
+    /// The peer sends on another link, so its goodbye on this one may pass what it sent.
     pub spare: bool,
     /// The peer dialled it, when we already had one to send on.
     pub second: bool,

@@ -97,7 +97,9 @@ impl Node {
                 peer.link = Some(id);
             }
             None if !peer.unlinked => peer.link = Some(id),
-            _ => {
+            // We have given it up, and it may not know.
+            None => {}
+            Some(_) => {
                 self.links.get_mut(id).into_iter().for_each(|link| link.second = true);
                 return self.links.send(id, &Control::Spare);
             }

@@ -174,20 +174,18 @@ impl Node {
         }
         let mut culprits = blame.idle.clone();
         culprits.merge(&blame.silent);
-        // Only a receive from anyone can be waiting for a rank that has left.
+        // A receive from anyone cannot tell which rank was to send, or ask past one that has left.
         let deserted = culprits.is_empty() && !blame.left.is_empty();
-        if deserted {
-            culprits = blame.left.clone();
-        }
         let deadlock = culprits.is_empty() && !blame.waiting.is_empty();
-        if culprits.is_empty() {
+        if culprits.is_empty() && !deserted {
             let awaited = self.awaited(request).into_iter();
             culprits =
                 blame.waiting.iter().chain(awaited).filter(|&r| r != self.me.id.rank).collect();
         }
         let first = culprits.iter().next().map(|rank| self.party(rank));
         let who = match &first {
-            None => "any rank".into(),
+            None if self.awaited(request).is_empty() => "any rank".into(),
+            None => "a rank that waits for a message from anyone".into(),
             Some(party) if culprits.len() == 1 => party.to_string(),
             Some(_) => culprits.named(),
         };
@@ -208,7 +206,7 @@ impl Node {
         }
         let likely = match (deadlock, blame.silent.is_empty()) {
             _ if deserted => {
-                "a receive from anyone waits for a message that a rank left without sending"
+                "a rank left without sending that message, or the sender is stuck or cut off"
             }
             (true, _) => "a deadlock: these ranks wait for each other, in different calls",
             (_, false) => {
