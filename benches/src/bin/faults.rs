@@ -119,20 +119,22 @@ fn aborts(hosts: &[Host]) -> Table {
 fn abort(hosts: &[Host], call: fn(&Group) -> rankwire::Result<()>) -> [Duration; 2] {
     let peers = Job { ranks: job(hosts, 1).ranks.split_off(1) }.spawn();
     let config = Config::new().root(ROOT).job_key(JOB_KEY);
-    let group = hosts[0].run(|| Group::join(&config, 0, hosts.len() as u32)).unwrap();
-    group.barrier().unwrap();
-    await_all(&peers);
-    peers.iter().for_each(|peer| peer.signal(Signal::SIGSTOP));
-    let returned = scope(|scope| {
-        let caller = scope.spawn(|| hosts[0].run(|| (call(&group).unwrap_err(), Instant::now())));
-        sleep(Duration::from_millis(700));
-        let aborted = Instant::now();
-        group.abort("a benchmark");
-        let (error, ended) = caller.join().unwrap();
-        assert_eq!(error.cause, Cause::Aborted);
-        ended - aborted
-    });
-    [returned, returned + time(|| group.close())]
+    hosts[0].run(|| {
+        let group = Group::join(&config, 0, hosts.len() as u32).unwrap();
+        group.barrier().unwrap();
+        await_all(&peers);
+        peers.iter().for_each(|peer| peer.signal(Signal::SIGSTOP));
+        let returned = scope(|scope| {
+            let caller = scope.spawn(|| (call(&group).unwrap_err(), Instant::now()));
+            sleep(Duration::from_millis(700));
+            let aborted = Instant::now();
+            group.abort("a benchmark");
+            let (error, ended) = caller.join().unwrap();
+            assert_eq!(error.cause, Cause::Aborted);
+            ended - aborted
+        });
+        [returned, returned + time(|| group.close())]
+    })
 }
 
 fn waiting(hosts: &[Host]) -> Table {

@@ -1,25 +1,23 @@
 //! Ranks that have joined, and then do not make the same calls or cannot reach each other.
 
-use rankwire::SocketType;
-
 use super::*;
 
 #[test]
 #[ignore = "needs root"]
 fn different_collectives_or_sizes_show_both_calls_and_mix_no_bytes() {
     Cluster::each(2, |cluster| {
-        let groups = cluster.join(2, &cluster.config(20.0));
+        let ranks = cluster.join(2, &cluster.config(20.0));
         let call = |group: &Group| match group.rank() {
             3 => group.barrier(),
             _ => group.allgather(&mut [0; 32]),
         };
-        for error in cluster.on_all(&groups, call).into_iter().map(Result::unwrap_err) {
+        for error in on_all(&ranks, call).into_iter().map(Result::unwrap_err) {
             assert_error(&error, Cause::CallMismatch, "2-3", &["barrier", "allgather"]);
         }
-        drop(groups);
+        drop(ranks);
 
-        let groups = cluster.join(2, &cluster.config(20.0));
-        cluster.on_all(&groups, |group| {
+        let ranks = cluster.join(2, &cluster.config(20.0));
+        on_all(&ranks, |group| {
             let mut all = vec![group.rank() as u8; if group.rank() < 2 { 32 } else { 400 }];
             let error = group.allgather(&mut all).unwrap_err();
             assert_error(&error, Cause::CallMismatch, "0,2", &["8 bytes", "100 bytes"]);
@@ -33,13 +31,13 @@ fn different_collectives_or_sizes_show_both_calls_and_mix_no_bytes() {
 #[ignore = "needs root"]
 fn a_rank_that_never_calls_is_named_and_not_those_that_wait_for_it() {
     Cluster::each(3, |cluster| {
-        let groups = cluster.join(2, &cluster.config(2.0));
+        let ranks = cluster.join(2, &cluster.config(3.0));
         let start = Instant::now();
-        for result in cluster.on_all(&groups[..5], Group::barrier) {
+        for result in on_all(&ranks[..5], Group::barrier) {
             let texts = ["barrier", "for rank 5 (node2", "running, and not in this call"];
             assert_error(&result.unwrap_err(), Cause::PeerStalled, "5", &texts);
         }
-        assert!((seconds(2.0)..seconds(2.0) + SOON).contains(&start.elapsed()));
+        assert!((seconds(3.0)..seconds(3.0) + SOON).contains(&start.elapsed()));
     });
 }
 
@@ -47,27 +45,20 @@ fn a_rank_that_never_calls_is_named_and_not_those_that_wait_for_it() {
 #[ignore = "needs root"]
 fn an_abort_needs_nothing_from_a_stopped_peer_and_carries_its_reason() {
     Cluster::each(3, |cluster| {
-        let config = cluster.config(30.0);
-        let start = |host: usize| cluster.hosts[host].run(|| Group::ijoin(&config, host as u32, 3));
-        let first = start(0).unwrap();
-        wait_until("rank 0 tops the tree", || cluster.links_to_root() > 0);
-        let requests = [first, start(1).unwrap()];
-        let stopped = cluster.check(1, "").ranks[2].spawn();
-        let groups = requests.map(|mut request| request.wait().unwrap());
-        cluster.on_all(&groups, Group::barrier).into_iter().for_each(Result::unwrap);
+        let (ranks, stopped) = cluster.join_with_process(&cluster.config(30.0));
         stopped.signal(Signal::SIGSTOP);
 
         let start = Instant::now();
         scope(|scope| {
             scope.spawn(|| {
                 sleep(seconds(0.3));
-                groups[1].abort("the loss is NaN");
+                ranks[1].run(|group| group.abort("the loss is NaN"));
             });
-            for result in cluster.on_all(&groups, |group| group.recv_vec(2, 7)) {
+            for result in on_all(&ranks, |group| group.recv_vec(2, 7)) {
                 assert_error(&result.unwrap_err(), Cause::Aborted, "1", &["the loss is NaN"]);
             }
         });
-        drop(groups);
+        drop(ranks);
         assert!(start.elapsed() < SOON);
         stopped.signal(Signal::SIGCONT);
         assert_fails(&stopped.wait(), "aborted", "1", &["the loss is NaN"]);
@@ -79,26 +70,18 @@ fn an_abort_needs_nothing_from_a_stopped_peer_and_carries_its_reason() {
 fn an_unreachable_listener_is_explained_with_what_it_sees() {
     for (verdict, cause) in [("drop", Cause::NoAnswer), ("reject", Cause::Rejected)] {
         Cluster::each(2, |cluster| {
-            let groups = cluster.join(2, &cluster.config(2.0));
+            let ranks = cluster.join(2, &cluster.config(3.0));
             for host in &cluster.hosts {
                 host.filter("input", &format!("iifname eth0 tcp flags syn {verdict}"));
             }
-            let address = groups[1].party(3).unwrap().address.unwrap().to_string();
+            let address = ranks[1].listener_of(3).to_string();
             let texts = ["rank 1 (node0", &address, "rank 3 is alive", "accept queue is empty"];
-            let results = cluster.on_all(&groups, |group| match group.rank() {
-                1 => scope(|scope| {
-                    let proxy = scope.spawn(|| group.connect(3, SocketType::PROXY).unwrap_err());
-                    sleep(seconds(0.5));
-                    let result = group.send(3, 0, b"hello").and_then(|()| group.recv_vec(3, 0));
-                    assert_error(&proxy.join().unwrap(), cause, "3", &texts);
-                    result.map(drop)
-                }),
-                _ => {
-                    wait_until("the failure has spread", || group.check().is_err());
-                    group.check()
-                }
+            scope(|scope| {
+                scope.spawn(|| assert_error(&ranks[1].connect(3).unwrap_err(), cause, "3", &texts));
+                sleep(seconds(0.5));
+                ranks[1].send(3, b"hello").and_then(|()| ranks[1].recv(3)).unwrap_err();
             });
-            results.into_iter().for_each(|it| assert_error(&it.unwrap_err(), cause, "3", &texts));
+            ranks.iter().for_each(|rank| assert_error(&rank.failure(), cause, "3", &texts));
         });
     }
 }
@@ -107,13 +90,12 @@ fn an_unreachable_listener_is_explained_with_what_it_sees() {
 #[ignore = "needs root"]
 fn a_firewall_that_admits_one_direction_is_a_finding() {
     Cluster::each(2, |cluster| {
-        let groups = cluster.join(2, &cluster.config(20.0));
+        let ranks = cluster.join(2, &cluster.config(20.0));
         cluster.hosts[1].filter("input", "iifname eth0 tcp flags == syn drop");
-        cluster.hosts[0].run(|| groups[1].send(3, 0, b"hello")).unwrap();
-        cluster.hosts[1].run(|| {
-            wait_until("the message has come", || !groups[1].findings().is_empty());
-            assert_eq!(groups[3].recv_vec(1, 0).unwrap().1, b"hello");
-        });
-        assert_error(&groups[1].findings()[0], Cause::NoAnswer, "3", &["another way"]);
+        ranks[1].send(3, b"hello").unwrap();
+        // Rank 3 makes no call meanwhile, which would open the link from its side.
+        wait_until("the message has gone", || !ranks[1].run(Group::findings).is_empty());
+        assert_eq!(ranks[3].recv(1).unwrap(), b"hello");
+        assert_error(&ranks[1].run(Group::findings)[0], Cause::NoAnswer, "3", &["another way"]);
     });
 }

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use rankwire::{SocketType, UniqueId};
+use rankwire::UniqueId;
 
 use super::*;
 
@@ -26,7 +26,10 @@ impl Cluster {
             _ => SocketAddr::new(self.ip(host), BACKEND_PORT),
         };
         for hook in hooks {
-            let rule = format!("tcp dport {port} dnat {} to {address}", self.family());
+            let rule = format!(
+                "fib daddr type local tcp dport {port} dnat {} to {address}",
+                self.family()
+            );
             self.hosts[host].nat(hook, &rule);
         }
         let listen = || self.hosts[host].run(|| TcpListener::bind(address)).unwrap();
@@ -76,19 +79,42 @@ fn the_top_of_a_join_moves_and_the_check_passes_with_a_finding() {
 #[ignore = "needs root"]
 fn a_rank_moves_after_the_join_and_its_callers_remember() {
     each_capture(|cluster, hooks, backend| {
-        let groups = cluster.join(2, &cluster.config(20.0));
-        let port = groups[0].party(3).unwrap().address.unwrap().port();
+        let ranks = cluster.join(2, &cluster.config(20.0));
+        let port = ranks[0].listener_of(3).port();
         let _backend = cluster.capture(1, port, hooks, backend);
-        let connect = || groups[1].connect(3, SocketType::PROXY).unwrap().peer_addr().unwrap();
-        let moved_to = cluster.hosts[0].run(connect).port();
+        let moved_to = ranks[1].connect(3).unwrap().port();
         assert_ne!(moved_to, port);
         let texts = [format!("takes port {port}"), format!("moved to port {moved_to}")];
-        assert_error(&groups[1].findings()[0], Cause::PortHijacked, "3", &[&texts[0], &texts[1]]);
+        assert_error(
+            &ranks[1].run(Group::findings)[0],
+            Cause::PortHijacked,
+            "3",
+            &[&texts[0], &texts[1]],
+        );
 
-        cluster.hosts[0].run(|| groups[0].send(3, 0, b"hello")).unwrap();
-        assert_eq!(cluster.hosts[1].run(|| groups[3].recv_vec(0, 0)).unwrap().1, b"hello");
-        assert_eq!(cluster.hosts[0].run(connect).port(), moved_to);
-        assert_eq!(groups[1].findings().len(), 1);
+        ranks[0].send(3, b"hello").unwrap();
+        assert_eq!(ranks[3].recv(0).unwrap(), b"hello");
+        assert_eq!(ranks[1].connect(3).unwrap().port(), moved_to);
+        assert_eq!(ranks[1].run(Group::findings).len(), 1);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rank_with_no_port_to_move_to_fails_every_rank_with_the_first_cause() {
+    Cluster::each(3, |cluster| {
+        cluster.capture(2, 30080, BOTH_HOOKS, Backend::Dead);
+        let config = cluster.config(3.0).port_range(30080..=30080);
+        let ranks = cluster.join(1, &config);
+        let error = ranks[1].connect(2).unwrap_err();
+        assert_error(&error, Cause::PortHijacked, "2", &["NodePort", "not even its own host"]);
+        drop(ranks);
+
+        cluster.capture(0, 30080, BOTH_HOOKS, Backend::Dead);
+        let job = cluster.check(1, "--timeout 3").env("RANKWIRE_PORT_RANGE", "30080-30080");
+        for rank in [start_linked(&job, 0), job.ranks[1].spawn(), job.ranks[2].spawn()] {
+            assert_fails(&rank.wait(), "port-hijacked", "0", &["NodePort", "rank 0 is alive"]);
+        }
     });
 }
 
@@ -129,6 +155,6 @@ fn the_root_of_a_unique_id_leaves_a_captured_port_before_the_id_is_out() {
         let config = Config::isolated([("RANKWIRE_TIMEOUT", "20")]);
         let ranged = config.clone().port_range(29999..=30000);
         let id = cluster.hosts[0].run(|| UniqueId::new(&ranged)).unwrap();
-        cluster.hosts[1].run(|| Group::init(&config, &id, 0, 1)).unwrap();
+        cluster.hosts[1].run(|| Group::init(&config, &id, 0, 1)?.close()).unwrap();
     });
 }

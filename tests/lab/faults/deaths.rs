@@ -46,19 +46,13 @@ fn the_root_a_leader_or_a_leaf_dies_after_the_join() {
 #[test]
 #[ignore = "needs root"]
 fn a_rank_that_computes_learns_of_a_death_and_later_calls_repeat_it() {
-    let cluster = Cluster::new(2);
-    let config = cluster.config(30.0);
-    let start = |host: usize| cluster.hosts[host].run(|| Group::ijoin(&config, host as u32, 3));
-    let requests = [start(0).unwrap(), start(1).unwrap()];
-    let words = format!("check --root {} --rank 2 --nranks 3", cluster.root());
-    let victim = cluster.hosts[1].rankwire(&words).env("RANKWIRE_JOB_KEY", JOB_KEY).spawn();
-    let groups = requests.map(|mut request| request.wait().unwrap());
+    let cluster = Cluster::new(3);
+    let (ranks, victim) = cluster.join_with_process(&cluster.config(30.0));
     victim.signal(Signal::SIGKILL);
-    for group in &groups {
-        wait_until("the failure is known", || group.check().is_err());
-        let first = group.check().unwrap_err();
+    for rank in &ranks {
+        let first = rank.failure();
         assert_error(&first, Cause::PeerExited, "2", &[]);
-        assert_eq!(group.barrier(), Err(first.clone()));
-        assert_eq!(group.send(0, 0, b"late"), Err(first));
+        assert_eq!(rank.run(Group::barrier), Err(first.clone()));
+        assert_eq!(rank.send(0, b"late"), Err(first));
     }
 }

@@ -16,7 +16,8 @@ fn claiming(cluster: &Cluster, claim: impl Fn(usize) -> (usize, usize)) -> Job {
 /// Starts the ranks that need no root, and rank 0 once they all wait for it.
 fn run_with_root_last(job: &Job) -> Vec<Outcome> {
     let others: Vec<_> = job.ranks[1..].iter().map(|rank| rank.spawn()).collect();
-    sleep(seconds(1.5));
+    // Long enough for their retries to have slowed down.
+    sleep(seconds(4.0));
     [job.ranks[0].spawn()].into_iter().chain(others).map(Process::wait).collect()
 }
 
@@ -51,10 +52,10 @@ fn two_processes_claim_one_rank() {
 #[test]
 #[ignore = "needs root"]
 fn ranks_disagree_on_the_size() {
-    Cluster::each(2, |cluster| {
-        let ranks = run_with_root_last(&claiming(&cluster, |place| (place, 4 + place / 2)));
+    Cluster::each(3, |cluster| {
+        let ranks = run_with_root_last(&claiming(&cluster, |place| (place, 6 + place % 2)));
         for rank in &ranks {
-            for text in ["says 4", "says 5", "node0, pid", "node1, pid"] {
+            for text in ["says 6", "says 7", ", pid"] {
                 rank.assert_cause("size-mismatch").assert_mentions(text);
             }
             assert!(rank.elapsed < seconds(15.0));

@@ -4,10 +4,6 @@ use super::*;
 
 const LINK_TIMEOUT: &str = "RANKWIRE_LINK_TIMEOUT";
 
-fn barrier(cluster: &Cluster, groups: &[Group]) {
-    cluster.on_all(groups, Group::barrier).into_iter().for_each(Result::unwrap);
-}
-
 #[test]
 #[ignore = "needs root"]
 fn a_host_that_drops_off_is_lost_on_both_sides_at_the_link_timeout() {
@@ -107,14 +103,14 @@ fn the_network_may_be_out_for_ten_seconds_during_a_call() {
 #[ignore = "needs root"]
 fn an_outage_may_outlast_the_link_timeout_while_no_call_waits() {
     Cluster::each(2, |cluster| {
-        let groups = cluster.join(1, &cluster.config(30.0).link_timeout(Some(seconds(1.0))));
+        let ranks = cluster.join(1, &cluster.config(30.0).link_timeout(Some(seconds(1.0))));
         cluster.hosts[1].nic("eth0").cut();
-        groups[0].send(1, 0, b"sent into the outage").unwrap();
+        ranks[0].send(1, b"sent into the outage").unwrap();
         // The retransmission at 3 s is lost, and the next comes only after 6 s.
         sleep(seconds(3.6));
         cluster.hosts[1].nic("eth0").restore();
-        barrier(&cluster, &groups);
-        assert_eq!(groups[1].recv_vec(0, 0).unwrap().1, b"sent into the outage");
+        barrier(&ranks);
+        assert_eq!(ranks[1].recv(0).unwrap(), b"sent into the outage");
     });
 }
 
@@ -125,9 +121,9 @@ fn idle_links_outlive_a_firewall_that_forgets() {
         cluster.hosts[0].filter("input", "ct state new tcp flags != syn drop");
         cluster.hosts[0].filter("output", "ct state new tcp flags != syn drop");
         cluster.hosts[0].sysctl("net.netfilter.nf_conntrack_tcp_timeout_established", "2");
-        let groups = cluster.join(1, &cluster.config(3.0).link_timeout(Some(seconds(4.0))));
+        let ranks = cluster.join(1, &cluster.config(3.0).link_timeout(Some(seconds(4.0))));
         sleep(seconds(4.0));
-        barrier(&cluster, &groups);
+        barrier(&ranks);
     });
 }
 
@@ -142,8 +138,10 @@ fn large_packets_vanish_in_one_direction_or_both() {
     let ends = [("--timeout 30", "3"), ("--timeout 4", "60")];
     let test = |holes: &[usize], (words, link_timeout)| {
         Cluster::each(2, |cluster| {
+            let encrypt = if cluster.is_ipv6 { "1" } else { "0" };
+            let job = cluster.check(2, words).env("RANKWIRE_ENCRYPT", encrypt);
             holes.iter().for_each(|&host| black_hole(&cluster.hosts[host]));
-            for rank in cluster.check(2, words).env(LINK_TIMEOUT, link_timeout).run() {
+            for rank in job.env(LINK_TIMEOUT, link_timeout).run() {
                 for text in ["the MTU in use is 1500", "node0", "node1", "a new connection works"] {
                     rank.assert_cause("mtu-black-hole").assert_mentions(text);
                 }
@@ -160,14 +158,24 @@ fn large_packets_vanish_in_one_direction_or_both() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_advice_for_a_black_hole_works() {
+    let cluster = Cluster::new(2);
+    for host in &cluster.hosts {
+        black_hole(host.sysctl("net.ipv4.tcp_mtu_probing", "1"));
+    }
+    cluster.check(1, "").run_ok();
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_receiver_learns_of_a_black_hole_from_a_sender_that_waits_for_nothing() {
     let cluster = Cluster::new(2);
     black_hole(&cluster.hosts[1]);
-    let groups = cluster.join(1, &cluster.config(5.0));
-    groups[0].send(1, 0, &[0; 5000]).unwrap();
-    let error = cluster.hosts[1].run(|| groups[1].recv_vec(0, 0)).unwrap_err();
+    let ranks = cluster.join(1, &cluster.config(5.0));
+    ranks[0].send(1, &[0; 5000]).unwrap();
+    let error = ranks[1].recv(0).unwrap_err();
     assert_error(&error, Cause::MtuBlackHole, "1", &["the MTU in use is 1500"]);
-    groups[0].abort("over");
+    ranks[0].run(|group| group.abort("over"));
 }
 
 #[test]

@@ -15,7 +15,7 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use rankwire::{Cause, Config, Error, Group, RankSet};
+use rankwire::{Cause, Config, Error, Group, RankSet, Request, SocketType};
 use rankwire_tests::{Host, JOB_KEY, Job, Lab, Outcome, Process, RunningJob, built, wait_until};
 
 const ROOT_PORT: u16 = 29500;
@@ -72,41 +72,106 @@ impl Cluster {
             .timeout(Some(Duration::from_secs_f64(timeout)))
     }
 
-    /// Every rank's group, in this process. The first host tops the tree, and the first rank of
-    /// each host leads it.
-    fn join(&self, per_host: usize, config: &Config) -> Vec<Group> {
-        let nranks = self.hosts.len() * per_host;
-        let start = |rank: usize| {
-            let request = self.hosts[rank / per_host]
-                .run(|| Group::ijoin(config, rank as u32, nranks as u32));
-            if rank == 0 {
-                wait_until("rank 0 has reached its root", || self.links_to_root() > 0);
-            }
-            request.unwrap()
-        };
-        let requests: Vec<_> = (0..nranks).map(start).collect();
-        requests.into_iter().map(|mut request| request.wait().unwrap()).collect()
+    /// Every rank, in this process. The first host tops the tree, and the first rank of each host
+    /// leads it.
+    fn join(&self, per_host: usize, config: &Config) -> Vec<Member> {
+        self.join_first(self.hosts.len() * per_host, per_host, config, || ())
     }
 
-    /// Makes a call on every rank at once, each from its own host.
-    fn on_all<T: Send>(&self, groups: &[Group], call: impl Fn(&Group) -> T + Sync) -> Vec<T> {
-        let (per_host, call) = (groups[0].size() as usize / self.hosts.len(), &call);
-        scope(|scope| {
-            let start = |group| {
-                let host = &self.hosts[Group::rank(group) as usize / per_host];
-                scope.spawn(move || host.run(|| call(group)))
-            };
-            let threads: Vec<_> = groups.iter().map(start).collect();
-            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    /// One rank a host, of which the last is a `check` that has made its first barrier.
+    fn join_with_process(&self, config: &Config) -> (Vec<Member>, Process) {
+        let (last, mut process) = (self.hosts.len() - 1, None);
+        let start_last = || process = Some(self.check(1, "").ranks[last].spawn());
+        let ranks = self.join_first(last, 1, config, start_last);
+        barrier(&ranks);
+        (ranks, process.unwrap())
+    }
+
+    fn join_first(
+        &self,
+        count: usize,
+        per_host: usize,
+        config: &Config,
+        start_rest: impl FnOnce(),
+    ) -> Vec<Member> {
+        let nranks = (self.hosts.len() * per_host) as u32;
+        let start = |rank: usize| {
+            let host = &self.hosts[rank / per_host];
+            let request = host.run(|| Group::ijoin(config, rank as u32, nranks)).unwrap();
+            if rank == 0 {
+                wait_until("rank 0 has reached its root", || self.root_has_a_link());
+            }
+            (host, request)
+        };
+        let requests: Vec<_> = (0..count).map(start).collect();
+        start_rest();
+        let finish = |(host, mut request): (&Host, Request<Group>)| Member {
+            host: host.clone(),
+            group: host.run(move || request.wait()).unwrap(),
+        };
+        requests.into_iter().map(finish).collect()
+    }
+
+    fn root_has_a_link(&self) -> bool {
+        let table = if self.is_ipv6 { "tcp6" } else { "tcp" };
+        let established = format!(":{ROOT_PORT:04X} 01 ");
+        self.hosts[0].read(&format!("/proc/thread-self/net/{table}")).contains(&established)
+    }
+}
+
+/// A rank in this process. Any call may open sockets, so each is made inside its host.
+struct Member {
+    host: Host,
+    group: Group,
+}
+
+impl Member {
+    fn run<T: Send>(&self, call: impl FnOnce(&Group) -> T + Send) -> T {
+        self.host.run(|| call(&self.group))
+    }
+
+    fn send(&self, to: u32, bytes: &[u8]) -> Result<(), Error> {
+        self.run(|group| group.send(to, 0, bytes))
+    }
+
+    fn recv(&self, from: u32) -> Result<Vec<u8>, Error> {
+        self.run(|group| Ok(group.recv_vec(from, 0)?.1))
+    }
+
+    fn listener_of(&self, rank: u32) -> SocketAddr {
+        self.group.party(rank).unwrap().address.unwrap()
+    }
+
+    /// Returns the address that the connection was made to.
+    fn connect(&self, to: u32) -> Result<SocketAddr, Error> {
+        self.run(|group| Ok(group.connect(to, SocketType::PROXY)?.peer_addr().unwrap()))
+    }
+
+    /// Waits, with no call that blocks, until the group has failed.
+    fn failure(&self) -> Error {
+        self.run(|group| {
+            wait_until("the failure is known", || group.check().is_err());
+            group.check().unwrap_err()
         })
     }
+}
 
-    fn links_to_root(&self) -> usize {
-        self.hosts[0]
-            .sh(&format!("ss -Htn state established 'sport = {ROOT_PORT}'"))
-            .lines()
-            .count()
+impl Drop for Member {
+    fn drop(&mut self) {
+        let _ = self.run(Group::close);
     }
+}
+
+/// Makes a call on every rank at once.
+fn on_all<T: Send>(ranks: &[Member], call: impl Fn(&Group) -> T + Sync) -> Vec<T> {
+    scope(|scope| {
+        let threads: Vec<_> = ranks.iter().map(|rank| scope.spawn(|| rank.run(&call))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn barrier(ranks: &[Member]) {
+    on_all(ranks, Group::barrier).into_iter().for_each(Result::unwrap);
 }
 
 /// Starts a check with `--hold`, and returns once every rank is in its barriers.

@@ -38,6 +38,16 @@ fn a_leader_with_too_few_descriptors_for_its_host_says_so_on_every_rank_and_does
 
 #[test]
 #[ignore = "needs root"]
+fn a_rank_that_runs_out_of_descriptors_after_the_join_tells_its_caller() {
+    let cluster = Cluster::new(2);
+    let (ranks, peer) = cluster.join_with_process(&cluster.config(3.0));
+    cluster.hosts[1].sh(&format!("prlimit --pid {} --nofile=3:3", peer.pid()));
+    let error = ranks[0].connect(1).unwrap_err();
+    assert_error(&error, Cause::FdsExhausted, "1", &["rank 1 is alive", "limit of 3"]);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_ports_to_dial_from_run_out() {
     Cluster::each(2, |cluster| {
         // Its listener takes the only one.

@@ -60,12 +60,12 @@ fn it_shows_what_holds_up_a_join_and_only_to_the_jobs_user() {
 #[ignore = "needs root"]
 fn it_shows_a_failure_with_the_peers_text_escaped() {
     let cluster = Cluster::new(2);
-    let groups = cluster.join(1, &cluster.config(20.0));
+    let ranks = cluster.join(1, &cluster.config(20.0));
     assert!(text(&cluster.hosts[0]).contains("between calls"));
-    groups[1].abort("\x1b[2Jgone\nerror: forged");
-    wait_until("the abort has come", || groups[0].check().is_err());
+    ranks[1].run(|group| group.abort("\x1b[2Jgone\nerror: forged"));
+    ranks[0].failure();
     let shown = text(&cluster.hosts[0]);
     assert!(shown.contains("2Jgone") && !shown.contains('\x1b') && !shown.contains("\nerror"));
-    drop(groups);
+    drop(ranks);
     assert_eq!(jobs(&cluster.hosts[0]), json!([]));
 }

@@ -72,6 +72,7 @@ impl DialEvidence {
         let cause = path.cause(self.elapsed);
         let Some(listener) = &self.listener else { return cause };
         match cause {
+            Cause::NotAPeer if listener.starved_at.is_some() => Cause::FdsExhausted,
             Cause::NoAnswer | Cause::Refused if listener.reaches_itself == Some(false) => {
                 Cause::PortHijacked
             }

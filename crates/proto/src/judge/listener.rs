@@ -24,6 +24,8 @@ pub struct ListenerReport {
     pub admitted: u64,
     /// Whether its host can reach it at its own address, if it has tried.
     pub reaches_itself: Option<bool>,
+    /// Its process's descriptor limit, while that keeps it from accepting.
+    pub starved_at: Option<u64>,
 }
 
 impl fmt::Display for ListenerReport {
@@ -37,6 +39,9 @@ impl fmt::Display for ListenerReport {
         write!(f, "; it has seen {}", counted(self.seen, "connection"))?;
         if self.overflows > 0 {
             write!(f, ", and its kernel dropped {}", counted(self.overflows, "packet"))?;
+        }
+        if let Some(limit) = self.starved_at {
+            write!(f, "; it needs 1 more descriptor, and its limit of {limit} is used up")?;
         }
         match self.reaches_itself {
             Some(true) => f.write_str("; its own host can reach that port"),

@@ -19,6 +19,8 @@ const LEAST_LOOKUP_BACK_OFF: Duration = Duration::from_millis(200);
 /// A name that has resolved seldom changes, and a whole cluster shares its DNS server.
 const MOST_REFRESH: Duration = Duration::from_secs(10);
 const MOST_BACK_OFF: Duration = Duration::from_secs(1);
+/// A reset costs next to nothing, and a root whose join fails at once stays for only half a second.
+const MOST_REFUSED_BACK_OFF: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(super) struct Path {
@@ -75,7 +77,13 @@ impl Path {
             }
             _ => LEAST_HANDSHAKE_BACK_OFF,
         };
-        let most = if self.has_resolved { MOST_REFRESH } else { MOST_BACK_OFF };
+        let most = match outcome {
+            _ if self.has_resolved => MOST_REFRESH,
+            Some(Outcome::Failed { errno: libc::ECONNREFUSED, icmp: None }) => {
+                MOST_REFUSED_BACK_OFF
+            }
+            _ => MOST_BACK_OFF,
+        };
         // A Unix socket's full queue is its form of silence, and no failure.
         let is_failure = outcome != Some(&Outcome::Local(libc::EAGAIN));
         self.failures += u32::from(is_failure);

@@ -32,7 +32,7 @@ const RETRY_ACCEPT: Duration = Duration::from_millis(20);
 
 impl Listener {
     pub(super) fn accept_queued(&mut self, now: Instant) {
-        self.resume_at = Some(now);
+        (self.resume_at, self.counts.starved_at) = (Some(now), None);
         let mut taken = 0;
         while taken < BATCH {
             taken += 1;
@@ -51,7 +51,8 @@ impl Listener {
                     // These are about the one connection, which is gone.
                     libc::ECONNABORTED | libc::EPROTO | libc::EINTR => {}
                     libc::EMFILE | libc::ENFILE if self.make_room(now) => {}
-                    _ => {
+                    errno => {
+                        self.counts.starved_at = (errno == libc::EMFILE).then(descriptor_limit);
                         self.report_failure(error, now);
                         self.resume_at = Some(now + RETRY_ACCEPT);
                         break;

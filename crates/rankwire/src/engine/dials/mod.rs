@@ -16,7 +16,8 @@ use crate::Link;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// How long a port that a rank has moved to gets, before that rank is asked again.
 const NEW_PORT: Duration = Duration::from_millis(300);
-/// A peer that has taken the connection and says nothing is taken for slow this long.
+/// A peer that has taken the connection and says nothing is taken for slow this long, or for a
+/// third of the timeout.
 const SLOW_PEER: Duration = Duration::from_secs(5);
 
 /// What a dial is for. It is registered under this key.
@@ -245,7 +246,8 @@ impl Core {
             self.try_root_at_home(&mut dialling.dial);
             return self.diagnose(purpose, dialling);
         };
-        if dialling.dial.awaits_reply() && self.now - dialling.started < SLOW_PEER {
+        let slow = self.venue.settings.timeout().map_or(SLOW_PEER, |it| SLOW_PEER.min(it / 3));
+        if dialling.dial.awaits_reply() && self.now - dialling.started < slow {
             return;
         }
         self.diagnose(purpose, dialling);
