@@ -119,7 +119,7 @@ fn aborts(hosts: &[Host]) -> Table {
 fn abort(hosts: &[Host], call: fn(&Group) -> rankwire::Result<()>) -> [Duration; 2] {
     let peers = Job { ranks: job(hosts, 1).ranks.split_off(1) }.spawn();
     let config = Config::new().root(ROOT).job_key(JOB_KEY);
-    hosts[0].run(|| {
+    hosts[0].run(move || {
         let group = Group::join(&config, 0, hosts.len() as u32).unwrap();
         group.barrier().unwrap();
         await_all(&peers);
