@@ -139,7 +139,7 @@ fn abort(hosts: &[Host], call: fn(&Group) -> rankwire::Result<()>) -> [Duration;
 
 fn waiting(hosts: &[Host]) -> Table {
     let title = format!("CPU time of the busiest rank over {WATCHED:?} of waiting");
-    let mut table = Table::new(title, ["waiting", "CPU time", "% of a core"]);
+    let mut table = Table::new(title, ["waiting", "CPU time", "of 1% of a core"]);
     let mut add = |name: &str, ranks: &[Process]| {
         sleep(Duration::from_secs(1));
         let before: Vec<_> = ranks.iter().map(cpu_time).collect();
