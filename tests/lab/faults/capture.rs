@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 
 use rankwire::UniqueId;
+use rankwire::proxy::{Call, Handler, HandlerError, Request, Service, Step};
 
 use super::*;
 
@@ -156,5 +157,64 @@ fn the_root_of_a_unique_id_leaves_a_captured_port_before_the_id_is_out() {
         let ranged = config.clone().port_range(29999..=30000);
         let id = cluster.hosts[0].run(|| UniqueId::new(&ranged)).unwrap();
         cluster.hosts[1].run(|| Group::init(&config, &id, 0, 1)?.close()).unwrap();
+    });
+}
+
+struct Echo;
+
+impl Handler for Echo {
+    type State = ();
+
+    fn call(&mut self, (): &mut (), call: &mut Call) -> Result<Step, HandlerError> {
+        Ok(Step::done(call.take_bytes()))
+    }
+}
+
+/// Rank 1 calls the proxy of rank 3, on the other host, whose port is captured.
+fn call_captured_proxy(
+    cluster: &Cluster,
+    config: &Config,
+    hooks: &[&str],
+    backend: Backend,
+    moves: bool,
+) -> (u16, rankwire::Result<Vec<Error>>) {
+    let groups = cluster.join(2, config);
+    let port = groups[0].party(3).unwrap().address.unwrap().port();
+    let _backend = cluster.capture(1, port, hooks, backend);
+    if !moves {
+        cluster.hosts[1].filter("input", "tcp flags syn / syn,ack drop");
+    }
+    let service = Service::new(Echo).unwrap().spawn().unwrap();
+    groups[3].serve_proxy(service.control()).unwrap();
+    let reply = cluster.hosts[0].run(|| groups[1].proxy(3)?.call(Request::init(b"qp 7")));
+    cluster.on_all(&groups, |group| group.barrier().unwrap());
+    (port, reply.inspect(|it| assert_eq!(it.bytes, b"qp 7")).map(|_| groups[1].findings()))
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_proxy_call_follows_its_rank_off_a_captured_port() {
+    each_capture(|cluster, hooks, backend| {
+        let (port, findings) =
+            call_captured_proxy(&cluster, &cluster.config(20.0), hooks, backend, true);
+        let text = format!("takes port {port}");
+        assert_error(&findings.unwrap()[0], Cause::PortHijacked, "3", &[&text, "moved to port"]);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_proxy_that_no_port_reaches_is_named_with_what_its_listener_sees() {
+    Cluster::each(2, |cluster| {
+        let config = cluster.config(3.0).port_range(30080..=30089);
+        let (port, outcome) =
+            call_captured_proxy(&cluster, &config, PREROUTING, Backend::Dead, false);
+        let texts = [
+            "init from rank 1 to the proxy of rank 3",
+            &format!(":{port}"),
+            "NodePort",
+            "is alive",
+        ];
+        assert_error(&outcome.unwrap_err(), Cause::PortHijacked, "3", &texts);
     });
 }

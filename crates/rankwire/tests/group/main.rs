@@ -3,6 +3,8 @@
 mod arguments;
 mod calls;
 mod endings;
+mod proxy;
+mod store;
 mod subgroups;
 mod threads;
 
