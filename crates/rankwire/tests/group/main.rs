@@ -1,4 +1,5 @@
 //! Groups whose ranks are threads of this process, on real Unix sockets and loopback.
+#![allow(clippy::unwrap_used, reason = "in a test, a panic is the report")]
 
 mod arguments;
 mod calls;
