@@ -109,8 +109,14 @@ fn two_nics_on_one_subnet_still_connect() {
             host
         });
         let ranks = job(&hosts, "10.0.10.1", 10).run_ok();
-        if mismatches(&ranks).is_empty() {
+        let mismatches = mismatches(&ranks);
+        if mismatches.is_empty() {
             assert_carried_by(&hosts, "fast", "slow");
+        }
+        if rp_filter == "1" {
+            // ARP from the fast NIC would have the peer send there, where the filter drops it.
+            assert!(hosts.iter().all(|host| host.nic("fast").sent_bytes() == 0), "{ranks:?}");
+            assert!(mismatches[0].contains("rp_filter is 1"), "{ranks:?}");
         }
     }
 }

@@ -8,7 +8,9 @@ mod sys;
 
 use nix::net::if_::{if_indextoname, if_nametoindex};
 
-pub use self::route::{Neighbour, Route, neighbour, route, route_from, route_through};
+pub use self::route::{
+    Neighbour, Route, drops_replies, neighbour, route, route_from, route_through,
+};
 
 /// The name of this host's interface with that index.
 pub fn interface_name(index: u32) -> Option<String> {

@@ -60,6 +60,23 @@ pub fn route_through(destination: IpAddr, interface: u32) -> io::Result<Route> {
     Ok(Route { interface, ..route })
 }
 
+/// Whether strict reverse-path filtering drops what `peer` sends to `source` through `interface`,
+/// because the route back uses another one. Only IPv4 has that filter.
+pub fn drops_replies(peer: IpAddr, source: Option<IpAddr>, interface: &str) -> bool {
+    let mode = |scope: &str| {
+        let text = std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{scope}/rp_filter"));
+        text.ok()?.trim().parse::<u8>().ok()
+    };
+    let is_routed_elsewhere = || {
+        let route =
+            lookup(&mut Netlink::open().ok()?, peer, source.filter(IpAddr::is_ipv4), None).ok()?;
+        Some(!route.local && Some(route.interface) != super::interface_index(interface))
+    };
+    peer.is_ipv4()
+        && is_routed_elsewhere() == Some(true)
+        && mode("all").max(mode(interface)) == Some(1)
+}
+
 /// The state of `ip` on the link with index `interface`, if the kernel has an entry for it.
 pub fn neighbour(ip: IpAddr, interface: u32) -> io::Result<Option<Neighbour>> {
     let ip = ip.to_canonical();

@@ -21,6 +21,8 @@ pub enum Outcome {
     Unresolved(String),
     /// This host would not start the connection, and gave this errno.
     Local(i32),
+    /// It was not tried, since this host would drop the replies.
+    ReversePath,
     /// No descriptor was free under this limit.
     NoDescriptor(u64),
     /// No source port was free in this range.
@@ -121,6 +123,7 @@ impl PathEvidence {
             Some(Outcome::Unresolved(_)) => Cause::NameUnresolved,
             Some(Outcome::NoDescriptor(_)) => Cause::FdsExhausted,
             Some(Outcome::NoPort(_)) => Cause::PortsExhausted,
+            Some(Outcome::ReversePath) => Cause::NoRoute,
             Some(Outcome::Local(errno)) => match *errno {
                 ECONNREFUSED | ENOENT => Cause::Refused,
                 EAGAIN => Cause::NoAnswer,
@@ -194,6 +197,7 @@ impl PathEvidence {
     fn describe(&self, outcome: &Outcome) -> String {
         match outcome {
             Outcome::Unresolved(reason) => format!("the resolver said: {reason}"),
+            Outcome::ReversePath => "nothing was sent: rp_filter is 1 there and the route uses another interface, so replies would be dropped".into(),
             Outcome::Local(EAGAIN) => "its accept queue is full (EAGAIN)".into(),
             Outcome::Local(ECONNREFUSED) => "nothing listens there (ECONNREFUSED)".into(),
             Outcome::Local(errno) => {

@@ -52,6 +52,13 @@ impl Attempt {
         options: &DialOptions,
         now: Instant,
     ) -> Result<Self, Outcome> {
+        // Even a doomed attempt sends ARP, which can turn the peer's packets on working links to
+        // the interface that drops them.
+        if let (Some(address), Some(device)) = (target.address(), &target.device)
+            && rankwire_iface::drops_replies(address.ip(), target.source, device)
+        {
+            return Err(Outcome::ReversePath);
+        }
         let stream = connect(target, options).map_err(|error| match errno(&error) {
             libc::EMFILE | libc::ENFILE => Outcome::NoDescriptor(descriptor_limit()),
             libc::EADDRNOTAVAIL | libc::EADDRINUSE if has_source(target) => {
