@@ -91,8 +91,14 @@ fn the_named_nic_if_the_kernel_allows_and_else_a_finding() {
     a.route("10.2.0.2/32 via 10.1.0.2");
     let dial = || a.rankwire("dial 10.2.0.2:7000").env("NCCL_SOCKET_IFNAME", "fast");
     let dialled = ping(&b, "10.2.0.2:7000", dial());
-    assert_eq!(dialled.json()["interface"], "fast0");
+    assert_eq!(dialled.json()["interface"], "fast0", "{dialled:?}");
     assert!(dialled.findings("route-mismatch").is_empty());
+    for _ in 0..5 {
+        let early = dial().spawn();
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        b.rankwire("listen 10.2.0.2:7000").run().assert_ok();
+        assert_eq!(early.wait().json()["interface"], "fast0");
+    }
 
     a.nic("fast0").cut();
     let dialled = ping(&b, "10.2.0.2:7000", dial());

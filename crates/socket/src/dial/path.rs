@@ -35,6 +35,8 @@ pub(super) struct Path {
     pub(super) given_up: bool,
     /// It is a name whose addresses have paths of their own.
     pub(super) has_resolved: bool,
+    /// It has won once, and stepped back for a path through a named interface.
+    pub(super) has_yielded: bool,
     failures: u32,
 }
 
@@ -49,6 +51,7 @@ impl Path {
             due: None,
             given_up: false,
             has_resolved: false,
+            has_yielded: false,
             failures: 0,
         }
     }

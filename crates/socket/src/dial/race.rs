@@ -128,6 +128,7 @@ impl Dial {
             }
             Step::Waiting if event.is_none() => self.paths[index].schedule_race(now),
             Step::Waiting => {}
+            Step::Won(_) if self.yield_to_device(index, now) => {}
             Step::Won(proof) => return Ok(Some(self.win(slot, proof, event, now))),
             Step::Lost(outcome) => {
                 self.attempts.remove(slot);
@@ -158,6 +159,27 @@ impl Dial {
         if self.is_newest(index) {
             self.next_start = self.next_start.min(now);
         }
+    }
+
+    /// When a listener comes late, chance decides whose retry finds it. A plain path that wins so
+    /// steps back, once, for the interface that was asked for.
+    fn yield_to_device(&mut self, winner: usize, now: Instant) -> bool {
+        let (before, [plain, ..]) = self.paths.split_at_mut(winner) else { return false };
+        let Some(bound) = before.iter_mut().find(|path| {
+            let was_refused = matches!(
+                path.evidence.outcome,
+                Some(Outcome::Failed { errno: libc::ECONNREFUSED, .. })
+            );
+            path.target.device.is_some() && was_refused && !path.given_up
+        }) else {
+            return false;
+        };
+        if plain.target.device.is_some() || std::mem::replace(&mut plain.has_yielded, true) {
+            return false;
+        }
+        (bound.due, plain.due) = (Some(now), Some(now + bound.head_start()));
+        self.attempts.retain(|_, attempt| attempt.path != winner);
+        true
     }
 
     /// Whether this is the path that started last, which the next one is waiting for.
