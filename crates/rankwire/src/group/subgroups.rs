@@ -1,9 +1,13 @@
 //! Groups made from a group. All but `grow` share its connections and its thread.
 
+use std::sync::Arc;
+
+use rankwire_proto::group::Outcome;
 use rankwire_proto::{Error, Result};
 
 use super::Group;
-use crate::{Request, UniqueId};
+use crate::engine::Engine;
+use crate::{Request, Settings, UniqueId};
 
 impl Group {
     /// Makes a group of the ranks that pass the same `colour`, ordered by `key` and then by rank.
@@ -31,13 +35,18 @@ impl Group {
     /// Makes a group without the `excluded` ranks. Those that stay all pass the same list, and only
     /// they call it. It works on a group that has failed, whichever ranks have died.
     pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
-        self.ishrink(excluded)?.wait()
+        Self::shrunk(
+            &self.engine,
+            self.open()?.call(|node| node.shrink(self.id, excluded).map(Some))?,
+        )
     }
 
     /// Makes a group of `nranks`, in which these ranks keep their numbers. Each calls this, and one
     /// or more pass the new `id`. The new ranks call [`init`](Self::init) with that id.
     pub fn grow(&self, id: Option<&UniqueId>, nranks: u32) -> Result<Self> {
-        self.igrow(id, nranks)?.wait()
+        let mut ids = self.own_id_among_all(id, nranks)?;
+        self.allgather(&mut ids)?;
+        Self::join_grown(self.settings().clone(), &ids, self.rank(), nranks)?.wait()
     }
 
     /// Starts [`split`](Self::split).
@@ -55,27 +64,35 @@ impl Group {
     /// Starts [`shrink`](Self::shrink).
     pub fn ishrink(&self, excluded: &[u32]) -> Result<Request<Self>> {
         let engine = self.engine.clone();
-        Ok(self.start(|node| node.shrink(self.id, excluded).map(Some))?.map(move |outcome| {
-            Self::new(
-                &engine,
-                outcome.group.ok_or_else(|| Error::invalid("the shrink made no group"))?,
-            )
-        }))
+        let request = self.start(|node| node.shrink(self.id, excluded).map(Some))?;
+        Ok(request.map(move |outcome| Self::shrunk(&engine, outcome)))
     }
 
     /// Starts [`grow`](Self::grow). It has two steps, and the second starts when the request is
     /// tested or waited for after the first has ended.
     pub fn igrow(&self, id: Option<&UniqueId>, nranks: u32) -> Result<Request<Self>> {
-        let (rank, size) = (self.rank(), self.size());
+        let (settings, rank) = (self.settings().clone(), self.rank());
+        let ids = self.iallgather(self.own_id_among_all(id, nranks)?)?;
+        Ok(ids.then(move |ids| Self::join_grown(settings, &ids, rank, nranks)))
+    }
+
+    fn shrunk(engine: &Arc<Engine>, outcome: Outcome) -> Result<Self> {
+        Self::new(engine, outcome.group.ok_or_else(|| Error::invalid("the shrink made no group"))?)
+    }
+
+    /// The buffer for the allgather that a grow starts with.
+    fn own_id_among_all(&self, id: Option<&UniqueId>, nranks: u32) -> Result<Vec<u8>> {
+        let size = self.size();
         if nranks < size {
             return Err(Error::invalid(format!("a group of {size} ranks cannot grow to {nranks}")));
         }
         let mut ids = vec![[0; UniqueId::LEN]; size as usize];
-        id.into_iter().for_each(|id| ids[rank as usize] = *id.as_bytes());
-        let settings = self.settings().clone();
-        Ok(self.iallgather(ids.into_flattened())?.then(move |ids| {
-            Self::start_join(settings, Some(&the_one_id(ids.as_chunks().0)?), rank, nranks, true)
-        }))
+        id.into_iter().for_each(|id| ids[self.rank() as usize] = *id.as_bytes());
+        Ok(ids.into_flattened())
+    }
+
+    fn join_grown(settings: Settings, ids: &[u8], rank: u32, nranks: u32) -> Result<Request<Self>> {
+        Self::start_join(settings, Some(&the_one_id(ids.as_chunks().0)?), rank, nranks, true)
     }
 }
 

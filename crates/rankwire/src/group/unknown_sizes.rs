@@ -2,8 +2,8 @@
 //! first of which shares the sizes. The second starts when the request is tested or waited for
 //! after the first has ended.
 
-use rankwire_proto::Result;
 use rankwire_proto::group::{Buffer, Collective};
+use rankwire_proto::{Cause, Result};
 
 use super::Group;
 use super::messages::whole_message;
@@ -28,9 +28,14 @@ impl Blocks {
 
 impl Group {
     /// Every rank's `own`, by rank, for when ranks do not know each other's sizes. It makes two
-    /// collectives.
+    /// collectives, so it cannot be made again after a cancel, which aborts the group.
     pub fn allgather_each(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(self.iallgather_each(own.to_vec())?.wait()?.iter().map(<[u8]>::to_vec).collect())
+        let blocks = self.iallgather_each(own.to_vec())?.wait().inspect_err(|error| {
+            if error.cause == Cause::Cancelled {
+                self.abort("it cancelled a collective that cannot be made again");
+            }
+        });
+        Ok(blocks?.iter().map(<[u8]>::to_vec).collect())
     }
 
     /// Starts [`allgather_each`](Self::allgather_each). Make no other collective until it has ended.

@@ -74,6 +74,45 @@ fn a_cancelled_call_is_made_again() {
 }
 
 #[test]
+fn a_cancelled_shrink_or_grow_is_made_again() {
+    let [first, second] = [(); 2].map(|()| UniqueId::new(&config()).unwrap());
+    let step = Barrier::new(2);
+    each_rank(2, |rank| {
+        let cancel = Cancel::new();
+        let config = config().timeout(Some(Duration::from_secs(5))).cancel(cancel.clone());
+        let group = Group::init(&config, &first, rank, 2).unwrap();
+        let calls: [&dyn Fn() -> rankwire::Result<Group>; 2] =
+            [&|| group.shrink(&[]), &|| group.grow(Some(&second), 2)];
+        let results = calls.map(|call| {
+            if rank == 0 {
+                cancel.set();
+                assert_eq!(call().unwrap_err().cause, Cause::Cancelled);
+                cancel.clear();
+            }
+            step.wait();
+            call()?.barrier()
+        });
+        assert_eq!(results, [Ok(()), Ok(())]);
+    });
+}
+
+#[test]
+fn a_cancelled_allgather_each_cannot_be_taken_for_the_next() {
+    let (id, step) = (UniqueId::new(&config()).unwrap(), Barrier::new(2));
+    each_rank(2, |rank| {
+        let cancel = Cancel::new();
+        let group = Group::init(&config().cancel(cancel.clone()), &id, rank, 2).unwrap();
+        if rank == 0 {
+            cancel.set();
+            assert_eq!(group.allgather_each(b"a").unwrap_err().cause, Cause::Cancelled);
+            cancel.clear();
+        }
+        step.wait();
+        assert_eq!(group.allgather_each(b"a").unwrap_err().cause, Cause::Aborted);
+    });
+}
+
+#[test]
 fn cancel_ends_a_join() {
     let cancel = Cancel::new();
     let config = config().cancel(cancel.clone());
