@@ -197,3 +197,23 @@ fn a_rank_that_exits_over_a_subgroup_leaves_its_reason_with_the_rest() {
     });
     run.assert_ok();
 }
+
+#[test]
+fn a_failed_group_does_not_cut_short_what_a_healthy_one_has_sent() {
+    for seed in seeds(10) {
+        let stop = Fault::Stop(3, Some(2 * SECOND));
+        let run = Scenario::new(seed, blocks(3, 2)).with_fault(SECOND, stop).run(async |world| {
+            world.node().abort(world.id, "it starts afresh");
+            let healthy = world.shrink(&[]).await?;
+            world.sleep(2 * SECOND - world.now()).await;
+            if world.rank() != 3 {
+                return healthy.send(3, 0, vec![7; 100]).await;
+            }
+            for from in [0, 1, 2, 4, 5] {
+                assert_eq!(healthy.receive(Some(from), 0).await?.1, [7; 100]);
+            }
+            Ok(())
+        });
+        run.assert_ok();
+    }
+}

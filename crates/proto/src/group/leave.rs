@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::buffer::Buffer;
 use super::link::{Link, Role, State};
-use super::request::Work;
+use super::request::{Request, Work};
 use super::wire::Control;
 use super::{GroupId, LinkId, Map, Node, Outcome, RequestId};
 use crate::error::Phase;
@@ -70,10 +70,11 @@ impl Node {
             return;
         };
         group.handles -= 1;
-        if group.handles > 0 {
-            return;
+        match (group.handles, group.is_kept) {
+            (0, _) => self.clear_group(id, &closed_in_flight()),
+            (1, true) => return self.end_calls_of_kept(id),
+            _ => return,
         }
-        self.clear_group(id, &Error::invalid("the group was closed while this call was in flight"));
         let Some(group) = self.groups.remove(&id) else { return };
         if let (Some(members), None) = (&group.members, &group.failure) {
             let linked = self.peers.iter().filter(|(rank, _)| members.rank_of(**rank).is_some());
@@ -82,7 +83,29 @@ impl Node {
             }
         }
         self.closed.insert(id, group.failure);
-        group.subsets.into_iter().for_each(|subset| self.release(subset));
+        for subset in group.subsets {
+            self.groups.entry(subset).and_modify(|subset| subset.is_kept = false);
+            self.release(subset);
+        }
+    }
+
+    /// Ends the calls of a group that the caller has closed, and may open again.
+    fn end_calls_of_kept(&mut self, id: GroupId) {
+        for request in self.requests.select(|request| request.group == id && !request.orphan) {
+            match self.requests[request].work {
+                Work::Receive(_) => self.fail_receive(request, closed_in_flight()),
+                Work::Send { offer } => self.buffer_offer(offer),
+                _ => {}
+            }
+        }
+        let suspended = self.groups.get(&id).and_then(|group| group.calls.suspended);
+        let is_awaited = |(call, request): (_, &Request)| {
+            request.group == id && !request.orphan && Some(call) != suspended
+        };
+        // Other ranks are in it, and this one's next call would have the wrong number.
+        if self.requests.pending().any(is_awaited) {
+            self.abort(id, "it closed the group during a collective");
+        }
     }
 
     /// Closes every group, delivers what was sent, and says goodbye. The request fails if something
@@ -95,11 +118,26 @@ impl Node {
             self.release(id);
         }
         let request = self.add_request(GroupId::WORLD, Work::Leave, Buffer::default());
-        let hurried = failed && self.offers.is_empty();
-        let until = hurried.then(|| self.now + HURRY);
-        self.leaving = Some(Leaving { request, step: Step::Flush, until, hurried, failure: None });
+        let hurried = failed && !self.must_deliver();
+        self.leaving =
+            Some(Leaving { request, step: Step::Flush, until: None, hurried, failure: None });
         self.advance_leave();
         request
+    }
+
+    /// Whether [`Node::leave`] has been called.
+    pub fn is_leaving(&self) -> bool {
+        self.leaving.is_some()
+    }
+
+    /// Has the leave end soon. It fails with `why` if something is still undelivered.
+    pub fn hurry_leave(&mut self, why: Error) {
+        let Some(leaving) = &mut self.leaving else { return };
+        (leaving.hurried, leaving.until) = (true, Some(self.now + HURRY));
+        if self.must_deliver() {
+            self.give_up_flush(why);
+        }
+        self.advance_leave();
     }
 
     /// The close is at its deadline, and goes on with something undelivered.
@@ -127,7 +165,11 @@ impl Node {
                 Step::Gone => return,
                 _ => self.links.iter().any(|(_, link)| link.state == State::Draining),
             };
+            let soon = Some(self.now + if hurried { HURRY } else { DRAIN });
             if busy && until.is_none_or(|until| self.now < until) {
+                if until.is_none() && !self.must_deliver() {
+                    self.leaving.iter_mut().for_each(|leaving| leaving.until = soon);
+                }
                 return;
             }
 
@@ -137,15 +179,22 @@ impl Node {
                 _ => Step::Gone,
             };
             self.say_goodbye(next);
-            let until = Some(self.now + if hurried { HURRY } else { DRAIN });
             let Some(leaving) = &mut self.leaving else { return };
-            (leaving.step, leaving.until) = (next, until);
+            (leaving.step, leaving.until) = (next, soon);
 
             if next == Step::Gone {
                 let result = leaving.failure.take().map_or(Ok(Outcome::default()), Err);
                 self.end_request(request, result);
             }
         }
+    }
+
+    /// Whether something is undelivered that a group which has not failed counts on. What a failed
+    /// one has left behind may be for a rank that is stopped for good.
+    fn must_deliver(&self) -> bool {
+        let is_healthy = |group| self.closed.get(group).is_none_or(Option::is_none);
+        let waits = |link: &Link| owes(link) && link.outbox.last_group().is_some_and(is_healthy);
+        !self.offers.is_empty() || self.links.iter().any(|(_, link)| waits(link))
     }
 
     fn say_goodbye(&mut self, step: Step) {
@@ -241,6 +290,10 @@ impl Node {
         }
         if error.evidence.notes.is_empty() { self.add_last_words(rank, error) } else { error }
     }
+}
+
+fn closed_in_flight() -> Error {
+    Error::invalid("the group was closed while this call was in flight")
 }
 
 /// Whether the link still holds something that its peer must get.

@@ -75,6 +75,8 @@ pub(super) struct Group {
     pub members: Option<Arc<Members>>,
     /// How many handles the caller has yet to close.
     pub handles: usize,
+    /// One of them is not the caller's, but that of the group whose `subsets` has this one.
+    pub is_kept: bool,
     pub calls: Calls,
     /// Frames of calls that we have not started, by number and sender.
     pub early: BTreeMap<(u64, u32), (Header, Bytes)>,

@@ -57,6 +57,7 @@ impl Node {
             }
             self.check_room_for_group()?;
             self.open_group(id, parent.subset(ranks));
+            self.groups.entry(id).or_default().is_kept = true;
             self.groups.entry(group).or_default().subsets.push_back(id);
         }
         self.groups.entry(id).or_default().handles += 1;

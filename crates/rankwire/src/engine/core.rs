@@ -178,7 +178,6 @@ impl Core {
         (self.wires, self.listeners, self.dials, self.election) = Default::default();
         self.held_dials.clear();
         (self.liveness, self.desk) = Default::default();
-        self.close_services();
     }
 
     fn handle_event(&mut self, event: &Event) {

@@ -62,7 +62,7 @@ impl Engine {
     /// Counts a new `Group`.
     pub(crate) fn add_handle(&self) -> Result<()> {
         let mut locked = self.lock()?;
-        if locked.state.closed {
+        if locked.state.closed || locked.node.is_leaving() {
             return Err(Error::invalid("the group is closed"));
         }
         locked.state.handles += 1;
@@ -112,16 +112,22 @@ impl Engine {
         locked.wake_all();
         locked.state.handles -= 1;
         if locked.state.handles > 0 {
-            return Ok(());
+            return locked.node.take_lost_send(Some(group)).map_or(Ok(()), Err);
         }
         let deadline = self.settings.timeout().and_then(|timeout| locked.now.checked_add(timeout));
         let leave = locked.node.leave();
-        let result = locked.wait_for(leave, Patience::Full).and_then(Option::transpose).map(drop);
+        let result = locked.wait_for(leave, Patience::Full).or_else(|reason| {
+            // Peers would take a rank that goes with no goodbye for one that has crashed.
+            locked.node.hurry_leave(reason);
+            locked.wait_until(None, None, |core| core.node.poll_request(leave))
+        });
+        let result = result.and_then(Option::transpose).map(drop);
         if result.is_ok() && is_healthy {
             locked.wait_for_acknowledgements(deadline);
         }
+        let lost = locked.node.take_lost_send(None);
         locked.shut_down();
-        result
+        lost.map_or(result, Err)
     }
 }
 
@@ -144,10 +150,11 @@ impl Locked<'_> {
         self.pump();
         self.state.closed = true;
         self.close();
+        let sinks = self.close_services();
         self.wake_all();
         let (standby, root) = (self.state.standby.take(), self.state.root.take());
         drop(self);
-        drop(root);
+        drop((sinks, root));
         standby.into_iter().for_each(Standby::stop);
     }
 }

@@ -69,18 +69,20 @@ impl Services {
 }
 
 impl Core {
-    /// Sets where connections of one type go, or with `None` has them wait.
-    pub(crate) fn set_sink(&mut self, kind: SocketType, sink: Option<Sink>) -> Result<()> {
+    /// Has connections of one type go to `sink` or, with `None`, wait. A sink that is refused or
+    /// displaced is left in `sink`, to drop once the lock is free: it may own a group or a request.
+    pub(crate) fn swap_sink(&mut self, kind: SocketType, sink: &mut Option<Sink>) -> Result<()> {
         check_type(kind)?;
         let services = &mut self.services;
-        let Some(sink) = sink else {
-            services.sinks.retain(|(taken, _)| *taken != kind);
+        if sink.is_none() {
+            *sink =
+                services.sinks.extract_if(.., |(taken, _)| *taken == kind).next().map(|it| it.1);
             return Ok(());
-        };
+        }
         if services.sinks.iter().any(|(taken, _)| *taken == kind) {
             return Err(Error::invalid(format!("this rank already takes {kind} connections")));
         }
-        services.sinks.push((kind, sink));
+        services.sinks.extend(sink.take().map(|sink| (kind, sink)));
         std::mem::take(&mut services.unclaimed)
             .into_iter()
             .for_each(|early| services.accept(early));
@@ -144,9 +146,10 @@ impl Core {
         }
     }
 
-    /// Drops the sinks and the connections that wait for one.
-    pub(super) fn close_services(&mut self) {
-        (self.services.sinks, self.services.unclaimed) = Default::default();
+    /// Drops the connections that wait for a sink. Returns the sinks, to drop once the lock is free.
+    pub(super) fn close_services(&mut self) -> Vec<(SocketType, Sink)> {
+        self.services.unclaimed = Vec::new();
+        std::mem::take(&mut self.services.sinks)
     }
 }
 

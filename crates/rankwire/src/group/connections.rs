@@ -62,12 +62,14 @@ impl Group {
         socket_type: SocketType,
         sink: impl FnMut(Connection, u32) + Send + 'static,
     ) -> Result<()> {
-        self.open()?.lock()?.set_sink(socket_type, Some(Box::new(sink)))
+        let mut sink = Some(Box::new(sink) as _);
+        self.open()?.lock()?.swap_sink(socket_type, &mut sink)
     }
 
     /// Drops the sink of `socket_type`. Later connections wait for the next one.
     pub fn stop_accepting(&self, socket_type: SocketType) -> Result<()> {
-        self.engine.lock()?.set_sink(socket_type, None)
+        let mut displaced = None;
+        self.engine.lock()?.swap_sink(socket_type, &mut displaced)
     }
 
     pub(crate) fn dial(&self, rank: u32, socket_type: SocketType) -> Result<Ticket> {

@@ -3,6 +3,7 @@
 
 mod arguments;
 mod calls;
+mod closing;
 mod endings;
 mod proxy;
 mod store;

@@ -54,7 +54,7 @@ pub(super) struct Calls {
     /// Broadcasts, and their bytes, since the last call that waited for everyone.
     run_ahead: (usize, usize),
     /// A call whose wait was cancelled.
-    suspended: Option<RequestId>,
+    pub suspended: Option<RequestId>,
 }
 
 pub(super) struct Running {

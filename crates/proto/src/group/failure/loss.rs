@@ -128,6 +128,7 @@ impl Node {
         // Every link hears of the world's failure, and then needs no aside about the others.
         holding.sort_unstable_by_key(|&id| id != GroupId::WORLD);
         holding.into_iter().for_each(|id| self.spread(id, error.clone(), Some(rank)));
+        self.lose_offers(|_, peer| peer == rank, &error);
         self.peer_left(rank, error);
     }
 }

@@ -52,6 +52,8 @@ impl Node {
         // It may be for a group that we are about to make.
         if self.receiving(group).is_ok_and(|group| group.is_some()) {
             self.spread(group, error.clone(), dead);
+        } else {
+            self.lose_offers(|offered_in, _| offered_in == group, &error);
         }
         let nranks = self.table.as_ref().map_or(0, |table| table.nranks());
         if let Some(dead) = dead.filter(|&dead| dead != self.me.id.rank && dead < nranks) {
@@ -66,7 +68,7 @@ impl Node {
         group.failure = Some(error.clone());
         self.inquiries.note_failure(&error, self.now);
         self.announce(id, dead);
-        self.drop_offers(|group, _| group == id, &error);
+        self.lose_offers(|group, _| group == id, &error);
         self.clear_group(id, &error);
     }
 

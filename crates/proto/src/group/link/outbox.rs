@@ -20,6 +20,7 @@ const MAX_SLICES: usize = 16;
 pub(in crate::group) struct Outbox {
     sealed: VecDeque<Bytes>,
     tail: Vec<u8>,
+    last_group: Option<GroupId>,
 }
 
 impl Outbox {
@@ -27,7 +28,13 @@ impl Outbox {
         self.sealed.is_empty() && self.tail.is_empty()
     }
 
+    /// The group of the last frame of data, until that has been written.
+    pub(in crate::group) fn last_group(&self) -> Option<GroupId> {
+        self.last_group
+    }
+
     pub(in crate::group) fn push(&mut self, header: Header, payload: &[u8]) {
+        self.last_group = Some(header.group());
         self.tail.reserve(HEADER_LEN + payload.len());
         self.tail.extend_from_slice(header.with_len(payload.len()).as_bytes());
         self.tail.extend_from_slice(payload);
@@ -38,6 +45,7 @@ impl Outbox {
         if payload.len() < WORTH_SHARING {
             return self.push(header, payload);
         }
+        self.last_group = Some(header.group());
         self.tail.extend_from_slice(header.with_len(payload.len()).as_bytes());
         self.seal();
         self.sealed.push_back(payload.clone());
@@ -69,6 +77,7 @@ impl Outbox {
                 written => self.advance(written),
             }
         }
+        self.last_group = None;
         true
     }
 

@@ -20,6 +20,8 @@ pub(in crate::group) struct Offers {
     by_id: Map<u64, Offer>,
     /// The bytes of the offers that no send waits for.
     buffered: usize,
+    /// For each group, the failure that took a message after its send had returned.
+    lost: Vec<(GroupId, Error)>,
 }
 
 pub(in crate::group) struct Offer {
@@ -159,6 +161,30 @@ impl Node {
     pub(in crate::group) fn handle_credit(&mut self, from: u32, bytes: u32) {
         let credit = self.credit(from);
         credit.spent = credit.spent.saturating_sub(bytes as usize);
+    }
+
+    /// Takes the failure that lost a message whose send had succeeded: in `group`, or in any.
+    pub fn take_lost_send(&mut self, group: Option<GroupId>) -> Option<Error> {
+        let at = self.offers.lost.iter().position(|lost| group.is_none_or(|id| id == lost.0))?;
+        Some(self.offers.lost.remove(at).1)
+    }
+
+    /// Like `drop_offers`, after a failure. Only a close can still tell the sender of these.
+    pub(in crate::group) fn lose_offers(
+        &mut self,
+        which: impl Fn(GroupId, u32) -> bool,
+        why: &Error,
+    ) {
+        let Offers { by_id, lost, .. } = &mut self.offers;
+        let me = self.me.id.rank;
+        let is_own_wish = why.cause == Cause::Aborted && why.ranks.contains(me);
+        for Offer { group, peer, .. } in by_id.values().filter(|offer| offer.waiter.is_none()) {
+            if !is_own_wish && which(*group, *peer) && lost.iter().all(|lost| lost.0 != *group) {
+                let note = format!("a message from rank {me} to rank {peer} was not yet received");
+                lost.push((*group, why.clone().with_note(note)));
+            }
+        }
+        self.drop_offers(which, why);
     }
 
     /// Drops the offers to a group or a peer that can no longer take them.
