@@ -160,3 +160,12 @@ fn killing_a_test_ends_its_daemons() {
     victim.signal(Signal::SIGKILL);
     wait_until("the daemon is gone", || !is_alive(daemon));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_thread_that_makes_a_lab_has_no_network() {
+    let _lab = Lab::new();
+    let interfaces = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+    let names: Vec<_> = interfaces.lines().filter_map(|line| line.split_once(':')).collect();
+    assert_eq!(names.iter().map(|(name, _)| name.trim()).collect::<Vec<_>>(), ["lo"]);
+}

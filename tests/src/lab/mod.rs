@@ -12,6 +12,7 @@ use std::fmt::Write;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use host::Host;
@@ -25,7 +26,8 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// An empty lab.
+    /// An empty lab. The calling thread loses the machine's network for good: a group dials from
+    /// whichever thread calls it, and a call made outside its host must not reach a real address.
     #[expect(clippy::new_without_default, reason = "it starts a process, and needs root")]
     pub fn new() -> Lab {
         // Each host and each process takes a few descriptors.
@@ -33,6 +35,7 @@ impl Lab {
             getrlimit(Resource::RLIMIT_NOFILE).expect("the descriptor limit is readable");
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
             .expect("the soft limit may rise to the hard one");
+        namespaces::unshare(CloneFlags::CLONE_NEWNET);
         let reaper = Arc::new(Reaper::start());
         Lab { switch: Switch::new(&reaper), reaper }
     }
