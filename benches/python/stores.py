@@ -1,9 +1,10 @@
 """Times rankwire's store and PyTorch's TCPStore for `benches/run tcpstore`, and prints the medians as JSON.
 
 The arguments are the address of the first host, and each host's network namespace. Every client is a process, forked
-once PyTorch is imported. TCPStore's server is up before its clock starts; rankwire's clock includes the whole join.
+once PyTorch is imported. WAYS says what is on the clock as they meet.
 """
 
+import functools
 import json
 import multiprocessing
 import os
@@ -16,8 +17,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+import rankwire.torch
+
 ADDRESS, *HOSTS = sys.argv[1:]
-RUNS = 7
+RUNS = 5
+INIT_METHODS = "tcp:// and rankwire://, from nothing"
+SERVER_UP = "a running TCPStore, and rankwire from nothing"
+BOTH_UP = "a running TCPStore, and a joined group"
+WAYS = INIT_METHODS, SERVER_UP, BOTH_UP
 CLIENTS = 256
 PAIRS = {64: 2000, 1 << 20: 30}
 
@@ -51,18 +58,25 @@ class Rank:
 stores: dict[str, Any] = {}
 
 
-def serve_tcpstore() -> int:
-    stores["TCPStore"] = dist.TCPStore(ADDRESS, 0, is_master=True, wait_for_workers=False)
-    return int(stores["TCPStore"].port)
+def get_ready(kind: str, way: str, rank: int, size: int) -> None:
+    """Does what is not on the clock."""
+    if kind == "TCPStore" and way != INIT_METHODS and rank == 0:
+        stores[kind] = dist.TCPStore(ADDRESS, 29500, is_master=True, wait_for_workers=False)
+    elif kind == "rankwire" and way == BOTH_UP:
+        stores["group"] = rankwire.Group.join(rank, size, root=f"{ADDRESS}:29400")
 
 
-def connect(kind: str, port: int, rank: int, size: int) -> tuple[float, float]:
+def connect(kind: str, way: str, rank: int, size: int) -> tuple[float, float]:
     """Connects and passes a barrier. Returns when that began and ended."""
     start = time.monotonic()
-    if kind == "rankwire":
+    if kind == "rankwire" and way == BOTH_UP:
+        stores[kind] = rankwire.torch.Store(stores.pop("group"))
+    elif kind == "rankwire":
         stores[kind], _, _ = next(dist.rendezvous(f"rankwire://{ADDRESS}:29400", rank, size))
+    elif way == INIT_METHODS:
+        stores[kind], _, _ = next(dist.rendezvous(f"tcp://{ADDRESS}:29500", rank, size))
     elif rank:
-        stores[kind] = dist.TCPStore(ADDRESS, port, wait_for_workers=False)
+        stores[kind] = dist.TCPStore(ADDRESS, 29500, wait_for_workers=False)
     stores[kind].barrier("start", size)
     return start, time.monotonic()
 
@@ -84,12 +98,13 @@ def set_and_get(kind: str, size: int, through_cpp: bool) -> float:
     return (time.monotonic() - start) / PAIRS[size]
 
 
-def meet(ranks: list[Rank], kind: str) -> float:
+def meet(ranks: list[Rank], kind: str, way: str) -> float:
     """The time from the first rank's start to the last rank's end."""
-    port = ranks[0].call(serve_tcpstore) if kind == "TCPStore" else 0
-    for number, rank in enumerate(ranks):
-        rank.start(connect, kind, port, number, len(ranks))
-    starts, ends = zip(*(rank.result() for rank in ranks), strict=True)
+    for step in get_ready, connect:
+        for number, rank in enumerate(ranks):
+            rank.start(step, kind, way, number, len(ranks))
+        results = [rank.result() for rank in ranks]
+    starts, ends = zip(*results, strict=True)
     return float(max(ends) - min(starts))
 
 
@@ -108,7 +123,7 @@ def in_turn(case: str, sample: Callable[[str], float], **labels: object) -> None
 
 def time_pairs(server: Rank, client: Rank, where: str) -> None:
     for kind in "TCPStore", "rankwire":
-        meet([server, client], kind)
+        meet([server, client], kind, SERVER_UP)
     for size in PAIRS:
         for caller in "Python", "C++":
 
@@ -125,12 +140,13 @@ def main() -> None:
     time_pairs(ranks[0], ranks[1], "the server's host")
     time_pairs(ranks[0], ranks[-1], "another host")
 
-    def sample(kind: str) -> float:
-        seconds = meet(ranks, kind)
+    def sample(way: str, kind: str) -> float:
+        seconds = meet(ranks, kind, way)
         part(ranks, kind)
         return seconds
 
-    in_turn("meet", sample, clients=CLIENTS, hosts=len(HOSTS))
+    for way in WAYS:
+        in_turn("meet", functools.partial(sample, way), way=way, clients=CLIENTS, hosts=len(HOSTS))
 
 
 if __name__ == "__main__":

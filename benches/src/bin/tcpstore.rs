@@ -26,7 +26,7 @@ fn main() {
 
     let headers = ["client on", "bytes", "called from", "TCPStore", "rankwire", "speed-up"];
     let mut pairs = Table::new("A set and a get", headers);
-    let headers = ["clients", "hosts", "TCPStore", "rankwire", "speed-up"];
+    let headers = ["compared", "clients", "hosts", "TCPStore", "rankwire", "speed-up"];
     let mut meetings = Table::new("Connecting and passing a barrier", headers);
     for line in outcome.assert_ok().stdout.lines() {
         let row: Value = serde_json::from_str(line).expect("the driver prints JSON");
@@ -40,7 +40,7 @@ fn main() {
             let labels = [text("where"), Cell::Bytes(count("bytes")), text("caller")];
             pairs.row(labels.into_iter().chain(times(1.5)));
         } else {
-            let labels = [count("clients"), count("hosts")].map(Cell::Count);
+            let labels = [text("way"), Cell::Count(count("clients")), Cell::Count(count("hosts"))];
             meetings.row(labels.into_iter().chain(times(2.0)));
         }
     }
