@@ -178,17 +178,17 @@ fn call_captured_proxy(
     backend: Backend,
     moves: bool,
 ) -> (u16, rankwire::Result<Vec<Error>>) {
-    let groups = cluster.join(2, config);
-    let port = groups[0].party(3).unwrap().address.unwrap().port();
+    let ranks = cluster.join(2, config);
+    let port = ranks[0].listener_of(3).port();
     let _backend = cluster.capture(1, port, hooks, backend);
     if !moves {
         cluster.hosts[1].filter("input", "tcp flags syn / syn,ack drop");
     }
     let service = Service::new(Echo).unwrap().spawn().unwrap();
-    groups[3].serve_proxy(service.control()).unwrap();
-    let reply = cluster.hosts[0].run(|| groups[1].proxy(3)?.call(Request::init(b"qp 7")));
-    cluster.on_all(&groups, |group| group.barrier().unwrap());
-    (port, reply.inspect(|it| assert_eq!(it.bytes, b"qp 7")).map(|_| groups[1].findings()))
+    ranks[3].run(|group| group.serve_proxy(service.control())).unwrap();
+    let reply = ranks[1].run(|group| group.proxy(3)?.call(Request::init(b"qp 7")));
+    barrier(&ranks);
+    (port, reply.inspect(|it| assert_eq!(it.bytes, b"qp 7")).map(|_| ranks[1].run(Group::findings)))
 }
 
 #[test]
