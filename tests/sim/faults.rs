@@ -81,7 +81,10 @@ fn a_flipped_bit_never_hangs_or_panics() {
 /// Seeds past the first 10,000 that once ended in an echo, or blamed a healthy rank.
 #[test]
 fn rare_races() {
-    for seed in [19_636, 31_639, 49_596, 65_350, 96_535, 103_147, 115_373, 148_864, 187_768] {
+    for seed in [
+        19_636, 31_639, 49_596, 65_350, 96_535, 103_147, 115_373, 148_864, 187_768, 228_214,
+        689_356,
+    ] {
         let trial = Trial::new(seed);
         let run = trial.run();
         assert_eq!(trial.judge(&run), None, "{run}");

@@ -258,6 +258,7 @@ impl Node {
     /// Nothing more will come from `rank`, and it will take nothing more.
     pub(super) fn peer_left(&mut self, rank: u32, why: Error) {
         self.drop_offers(|_, peer| peer == rank, &why);
+        self.inquiries.peer_left(rank, self.now);
         let peer = self.peers.entry(rank).or_default();
         (peer.gone, peer.unlinked, self.any_gone) = (Some(why), true, true);
         // If it is only out of someone's reach, it should hear that, and not just see us hang up.

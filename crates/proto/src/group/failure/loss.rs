@@ -15,6 +15,8 @@ pub(in crate::group) struct Doubt {
     rank: u32,
     pub until: Instant,
     error: Error,
+    /// Whether a link ended. If not, a dial found the rank gone, which is no sign of a crash.
+    was_linked: bool,
 }
 
 impl Node {
@@ -38,7 +40,13 @@ impl Node {
         match (state, error) {
             _ if says_nothing || self.has_said_goodbye() => {}
             (State::Dialling, Some(error)) if error.cause == Cause::PeerExited => {
-                self.peer_left(rank, error);
+                match self.doubts.last() {
+                    // What is in doubt may be why it has gone.
+                    Some(&Doubt { until, .. }) => {
+                        self.doubts.push(Doubt { rank, until, error, was_linked: false })
+                    }
+                    None => self.peer_left(rank, error),
+                }
             }
             // It may yet dial us.
             (State::Dialling, _) if !needed => self.peers.entry(rank).or_default().unlinked = false,
@@ -47,7 +55,7 @@ impl Node {
                 if let Some(doubt) = doubt.filter(|_| error.cause == Cause::PeerExited) {
                     let until = self.now + doubt;
                     let at = self.doubts.partition_point(|other| other.until <= until);
-                    self.doubts.insert(at, Doubt { rank, until, error });
+                    self.doubts.insert(at, Doubt { rank, until, error, was_linked: true });
                     self.ask(rank);
                 } else {
                     self.bury(rank, error);
@@ -58,7 +66,7 @@ impl Node {
 
     /// Takes an answer about a rank, if it was a doubt that asked.
     pub(in crate::group) fn settle_doubt(&mut self, rank: u32, answer: &Answer) -> bool {
-        let doubted = self.doubts.iter().any(|doubt| doubt.rank == rank);
+        let doubted = self.doubts.iter().any(|doubt| doubt.rank == rank && doubt.was_linked);
         if doubted && matches!(answer, Answer::Left) && !self.is_gone(rank) {
             self.peer_said_goodbye(rank);
         }
@@ -68,7 +76,13 @@ impl Node {
     pub(in crate::group) fn expire_doubts(&mut self) {
         let now = self.now;
         let due: Vec<Doubt> = self.doubts.extract_if(.., |doubt| doubt.until <= now).collect();
-        due.into_iter().for_each(|doubt| self.bury(doubt.rank, doubt.error));
+        for Doubt { rank, error, was_linked, .. } in due {
+            if was_linked {
+                self.bury(rank, error);
+            } else if !self.is_gone(rank) {
+                self.peer_left(rank, error);
+            }
+        }
     }
 
     /// The error for a link to `rank` that ended with no goodbye.

@@ -77,6 +77,17 @@ impl Inquiries {
         }
     }
 
+    /// Stops waiting for the answers of a peer that has gone.
+    pub(in crate::group) fn peer_left(&mut self, peer: u32, now: Instant) {
+        let open =
+            self.asked.iter_mut().filter(|(key, asked)| key.0 == peer && asked.answer.is_none());
+        for (_, asked) in open {
+            let left = [peer].into_iter().collect();
+            (asked.at, asked.answer) = (now, Some(Blame { left, ..Blame::default() }));
+            self.next_check = Some(now);
+        }
+    }
+
     /// Drops the inquiries of a request that has ended.
     pub(in crate::group) fn forget(&mut self, request: RequestId) {
         self.open.retain(|inquiry| match inquiry.asker {
