@@ -23,6 +23,21 @@ fn a_host_that_drops_off_is_lost_on_both_sides_at_the_link_timeout() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_close_says_at_the_link_timeout_that_its_last_message_was_not_taken() {
+    let cluster = Cluster::new(2);
+    let ranks = cluster.join(1, &cluster.config(60.0).link_timeout(Some(seconds(2.0))));
+    barrier(&ranks);
+    cluster.hosts[1].nic("eth0").cut();
+    ranks[0].send(1, b"last words").unwrap();
+    let start = Instant::now();
+    let error = ranks[0].run(Group::close).unwrap_err();
+    assert_error(&error, Cause::LinkLost, "1", &["has not taken the last bytes"]);
+    assert!(start.elapsed() < seconds(5.0) + SOON);
+    ranks[1].run(|group| group.abort("the test is over"));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_deadline_before_the_link_timeout_still_blames_the_link() {
     let cluster = Cluster::new(2);
     let running = holding(&cluster.check(2, "--hold 30 --timeout 3"));

@@ -4,7 +4,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use rankwire_proto::group::{GroupId, RequestId};
+use rankwire_proto::error::Phase;
+use rankwire_proto::group::{GroupId, Members, PeerId, RequestId};
 use rankwire_proto::{Cause, Error, Result};
 use rankwire_socket::{Events, Generation, Waker};
 
@@ -104,7 +105,7 @@ impl Engine {
     }
 
     /// Closes one `Group`. The last one leaves the job.
-    pub(crate) fn close(&self, group: GroupId) -> Result<()> {
+    pub(crate) fn close(&self, group: GroupId, members: &Members) -> Result<()> {
         let mut locked = self.lock()?;
         let is_healthy = locked.node.failure(group).is_none();
         locked.drop_alarm(group);
@@ -121,9 +122,9 @@ impl Engine {
             locked.node.hurry_leave(reason);
             locked.wait_until(None, None, |core| core.node.poll_request(leave))
         });
-        let result = result.and_then(Option::transpose).map(drop);
+        let mut result = result.and_then(Option::transpose).map(drop);
         if result.is_ok() && is_healthy {
-            locked.wait_for_acknowledgements(deadline);
+            result = locked.wait_for_acknowledgements(members, deadline);
         }
         let lost = locked.node.take_lost_send(None);
         locked.shut_down();
@@ -133,14 +134,39 @@ impl Engine {
 
 impl Locked<'_> {
     /// A socket that is closed resets at the next byte from its peer, and drops what it still holds.
-    fn wait_for_acknowledgements(&mut self, deadline: Option<Instant>) {
-        while self
-            .wires
-            .connections()
-            .any(|connection| !connection.is_unix() && connection.unsent() > 0)
-            && deadline.is_none_or(|deadline| self.now < deadline)
-            && self.wait(Patience::Until(self.now + UNSENT_POLL), |_| None::<()>).is_ok()
-        {}
+    /// Giving a link up is an error only for `members`, as a shrink may have left its peer behind.
+    fn wait_for_acknowledgements(
+        &mut self,
+        members: &Members,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let (since, mut result) = (self.now, Ok(()));
+        loop {
+            let (now, links) = (self.now, self.wires.links(|it| !it.is_unix() && it.unsent() > 0));
+            for &link in &links {
+                let Some(connection) = self.wires.get(link) else { continue };
+                let mut error = match connection.check_link(now, since) {
+                    Ok(_) if deadline.is_none_or(|deadline| now < deadline) => continue,
+                    Ok(_) => connection.link_trouble(now).unwrap_or_else(|| {
+                        Error::new(Cause::PeerStalled, "").with_likely("that process is stopped")
+                    }),
+                    Err(error) => error,
+                };
+                let rank = PeerId::from(connection.peer_id()).rank;
+                self.wires.remove(link);
+                let (me, peer) = (self.node.contact().id.rank, self.node.party(rank));
+                error.summary = format!("{peer} has not taken the last bytes that rank {me} sent");
+                let error = error.with_peer(peer).with_phase(Phase::Close);
+                match members.rank_of(rank) {
+                    Some(_) => result = result.and(Err(error)),
+                    None => self.journal.warn(error),
+                }
+            }
+            let pause = Patience::Until(now + UNSENT_POLL);
+            if links.is_empty() || self.wait(pause, |_| None::<()>).is_err() {
+                return result;
+            }
+        }
     }
 
     fn shut_down(mut self) {
