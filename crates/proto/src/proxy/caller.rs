@@ -1,5 +1,6 @@
 //! The client's end of a socket: calls out, and answers in, in any order.
 
+use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::wire::violation;
@@ -54,6 +55,14 @@ impl<F> Caller<F> {
     pub fn call(&mut self, handle: Handle, op: Op, bytes: &[u8], fds: Vec<F>) -> u64 {
         let header = self.next_header(Kind::Call, handle, op);
         self.outbox.push(header, bytes, fds);
+        self.calls.insert(header.id, Slot::Awaited);
+        header.id
+    }
+
+    /// Like [`call`](Self::call), with no copy of a long payload.
+    pub fn call_shared(&mut self, handle: Handle, op: Op, bytes: Bytes, fds: Vec<F>) -> u64 {
+        let header = self.next_header(Kind::Call, handle, op);
+        self.outbox.push_shared(header, bytes, fds);
         self.calls.insert(header.id, Slot::Awaited);
         header.id
     }

@@ -143,7 +143,11 @@ impl Client {
 
     fn begin(&self, request: Request, send_from: usize) -> Result<Pending> {
         let (mut state, fds) = self.admit(&request)?;
-        let id = state.caller.call(request.handle, request.label.op, request.bytes, fds);
+        let (handle, op) = (request.handle, request.label.op);
+        let id = match request.shared {
+            Some(bytes) => state.caller.call_shared(handle, op, bytes.clone(), fds),
+            None => state.caller.call(handle, op, request.bytes, fds),
+        };
         if state.caller.outbox.weight() >= send_from {
             self.0.send(&mut state);
         }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use crate::{Handle, Op};
 
 /// One call to a proxy. Its bytes and descriptors are copied when it is started.
@@ -12,6 +14,8 @@ pub struct Request<'a> {
     pub(super) handle: Handle,
     pub(super) label: Label,
     pub(super) bytes: &'a [u8],
+    /// The owner of `bytes`, if they need no copy.
+    pub(super) shared: Option<&'a Bytes>,
     pub(super) fds: &'a [BorrowedFd<'a>],
     pub(super) timeout: Option<Duration>,
     pub(super) warns: bool,
@@ -31,10 +35,16 @@ impl<'a> Request<'a> {
             handle,
             label: Label { op, name: None },
             bytes,
+            shared: None,
             fds: &[],
             timeout: None,
             warns: true,
         }
+    }
+
+    /// Like [`new`](Self::new), but a call with many bytes shares them and makes no copy.
+    pub fn sharing(handle: Handle, op: Op, bytes: &'a Bytes) -> Self {
+        Self { shared: Some(bytes), ..Self::new(handle, op, bytes) }
     }
 
     /// Opens a logical connection. The reply has its handle, and the handler's own bytes.

@@ -1,7 +1,8 @@
 //! What can be done with a store.
 
 use super::Store;
-use super::wire::{Command, Packet};
+use super::exchange::Answer;
+use super::wire::Command;
 use crate::{Request, Result};
 
 const NOTHING: [&[u8]; 0] = [];
@@ -50,7 +51,7 @@ calls! {
 
     /// Waits for several keys, and gives their values.
     fn multi_get, imulti_get(store, keys: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
-        store.start(Command::Get, 0, keys, all)
+        store.start(Command::Get, 0, keys, Answer::into_values)
     }
 
     /// Adds to a counter, which is decimal text and starts at 0, and gives the sum.
@@ -89,7 +90,7 @@ calls! {
 
     /// The keys that have a value, in no order.
     fn keys, ikeys(store) -> Vec<Vec<u8>> {
-        store.start(Command::Keys, 0, NOTHING, all)
+        store.start(Command::Keys, 0, NOTHING, Answer::into_values)
     }
 
     /// Adds an item to the back of a key's queue.
@@ -104,7 +105,7 @@ calls! {
 
     /// Takes the item at the front of a key's queue, if there is one.
     fn queue_try_pop, iqueue_try_pop(store, key: impl AsRef<[u8]>) -> Option<Vec<u8>> {
-        store.start(Command::TryPop, 0, [key], |mut reply| reply.fields.next().map(Vec::from))
+        store.start(Command::TryPop, 0, [key], Answer::into_value)
     }
 
     /// How many items a key's queue has.
@@ -118,10 +119,6 @@ calls! {
     }
 }
 
-fn first(mut reply: Packet) -> Vec<u8> {
-    reply.fields.take_one().into()
-}
-
-fn all(reply: Packet) -> Vec<Vec<u8>> {
-    reply.fields.map(Vec::from).collect()
+fn first(answer: Answer) -> Vec<u8> {
+    answer.into_value().unwrap_or_default()
 }

@@ -3,13 +3,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use rankwire_proto::error::Phase;
 use rankwire_proto::judge::seconds;
 use rankwire_proxy::{Pending, Request as ProxyRequest};
 
 use super::Store;
 use super::table::{check_entry, quoted};
-use super::wire::{Command, DONE, GIVEN_UP, Packet};
+use super::wire::{Command, DONE, FIRST_FIELD, GIVEN_UP, Packet};
 use crate::engine::Patience;
 use crate::{Cause, Error, Request, Result};
 
@@ -23,6 +24,26 @@ pub fn is_timeout(error: &Error) -> bool {
     error.cause == Cause::PeerStalled && error.phase == Some(Phase::Call) && error.ranks.is_empty()
 }
 
+/// The reply to a call that was carried out.
+pub(super) struct Answer {
+    pub number: i64,
+    packet: Vec<u8>,
+}
+
+impl Answer {
+    /// Its only string, which keeps the reply's memory: touching fresh pages costs more than the socket.
+    pub(super) fn into_value(mut self) -> Option<Vec<u8>> {
+        (self.packet.len() >= FIRST_FIELD).then(|| {
+            self.packet.drain(..FIRST_FIELD);
+            self.packet
+        })
+    }
+
+    pub(super) fn into_values(self) -> Vec<Vec<u8>> {
+        Packet::decode(&self.packet).into_iter().flat_map(|it| it.fields).map(Vec::from).collect()
+    }
+}
+
 impl Store {
     /// Sends a call. `read` makes the result from the reply.
     pub(super) fn start<T: 'static, F: AsRef<[u8]>>(
@@ -30,10 +51,10 @@ impl Store {
         command: Command,
         number: i64,
         fields: impl IntoIterator<Item = F>,
-        read: fn(Packet) -> T,
+        read: fn(Answer) -> T,
     ) -> Result<Request<T>> {
         let tag = self.shared.last_tag.fetch_add(1, Relaxed);
-        self.send(command, tag, &Packet::encode(tag, number, fields), read)
+        self.send(command, tag, &Packet::encode(tag, number, fields).into(), read)
     }
 
     /// Sends keys and values. A short write is not waited for.
@@ -44,19 +65,19 @@ impl Store {
     ) -> Result<Request<()>> {
         let entries = entries.iter().map(|(key, value)| [key.as_ref(), value.as_ref()]);
         entries.clone().try_for_each(|[key, value]| check_entry(key, value.len()))?;
-        let bytes = Packet::encode(0, 0, entries.flatten());
+        let bytes: Bytes = Packet::encode(0, 0, entries.flatten()).into();
         if bytes.len() > LONGEST_POST {
             return self.send(command, 0, &bytes, |_| ());
         }
         self.post(command, &bytes).map(|()| Request::new(|_| Ok(Some(()))))
     }
 
-    fn post(&self, command: Command, bytes: &[u8]) -> Result<()> {
+    fn post(&self, command: Command, bytes: &Bytes) -> Result<()> {
         self.shared.client.post(self.request(command, bytes))
     }
 
-    fn request<'a>(&self, command: Command, bytes: &'a [u8]) -> ProxyRequest<'a> {
-        let request = ProxyRequest::new(self.shared.handle, command.op(), bytes);
+    fn request<'a>(&self, command: Command, bytes: &'a Bytes) -> ProxyRequest<'a> {
+        let request = ProxyRequest::sharing(self.shared.handle, command.op(), bytes);
         let request = request.named(command.name());
         let request = if command.waits() { request.without_warnings() } else { request };
         request.with_timeout(self.timeout.saturating_add(ANSWER_TIME))
@@ -66,8 +87,8 @@ impl Store {
         &self,
         command: Command,
         tag: u64,
-        bytes: &[u8],
-        read: fn(Packet) -> T,
+        bytes: &Bytes,
+        read: fn(Answer) -> T,
     ) -> Result<Request<T>> {
         let mut pending = self.shared.client.start(self.request(command, bytes))?;
         // The server ends a wait, so that an item that is already on its way is never lost.
@@ -83,19 +104,19 @@ impl Store {
                         return Ok(None);
                     }
                     gives_up = None;
-                    store.post(Command::GiveUp, &Packet::encode(tag, 0, None::<&[u8]>))?;
+                    store.post(Command::GiveUp, &Packet::encode(tag, 0, None::<&[u8]>).into())?;
                 }
             }
             let reply = reply.map_or_else(|| advance(&mut pending, patience), |it| Ok(Some(it)))?;
-            reply.map(|reply| store.judge(command, &reply.bytes).map(read)).transpose()
+            reply.map(|reply| store.judge(command, reply.bytes).map(read)).transpose()
         }))
     }
 
-    fn judge<'a>(&self, command: Command, reply: &'a [u8]) -> Result<Packet<'a>> {
+    fn judge(&self, command: Command, reply: Vec<u8>) -> Result<Answer> {
         let malformed = || Error::new(Cause::NotAPeer, "the store's reply is malformed");
-        let mut packet = Packet::decode(reply).ok_or_else(malformed)?;
+        let mut packet = Packet::decode(&reply).ok_or_else(malformed)?;
         let error = match packet.tag {
-            DONE => return Ok(packet),
+            DONE => return Ok(Answer { number: packet.number, packet: reply }),
             GIVEN_UP => self.timed_out(command, packet),
             _ => {
                 let cause = Cause::from_code(packet.number as i32).ok_or_else(malformed)?;

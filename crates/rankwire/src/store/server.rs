@@ -1,5 +1,6 @@
 //! The store as a proxy handler.
 
+use bytes::Bytes;
 use rankwire_proxy::{Call, Handler, HandlerError, MAX_MESSAGE, Op, Release, Step};
 
 use super::MAX_TOTAL;
@@ -28,7 +29,7 @@ pub(super) struct Caller {
 }
 
 enum Outcome {
-    Reply(Vec<u8>),
+    Reply(Bytes),
     Wait(Need, Vec<Box<[u8]>>),
 }
 
@@ -108,7 +109,10 @@ impl Server {
                 let missing = all.filter(|key| !table.has(key)).map(Box::from);
                 return Ok(Outcome::Wait(Need::Presence, missing.collect()));
             }
-            Command::Get => list(all.map(|key| table.get(key).unwrap_or_default()))?,
+            Command::Get => match table.reply(key).filter(|_| all.clone().count() == 1) {
+                Some(reply) => return Ok(Outcome::Reply(reply)),
+                None => list(all.map(|key| table.get(key).unwrap_or_default()))?,
+            },
             Command::Wait | Command::GiveUp => number(0),
             Command::Check => number(all.into_iter().all(|key| table.has(key)).into()),
             Command::Add => {
@@ -141,7 +145,7 @@ impl Server {
             Command::Linger if self.others > 0 => return wait_for(ALL_LEFT.0, ALL_LEFT.1),
             Command::Linger => number(0),
         };
-        Ok(Outcome::Reply(reply))
+        Ok(Outcome::Reply(reply.into()))
     }
 
     /// Ends the waits that a write to `key` completes.

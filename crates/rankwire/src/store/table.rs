@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 
+use super::wire::{DONE, FIRST_FIELD, Packet};
 use super::{MAX_KEY, MAX_TOTAL, MAX_VALUE};
 use crate::{Cause, Error, Result};
 
@@ -12,7 +14,8 @@ const OVERHEAD: usize = 96;
 
 /// As in PyTorch, a value and a queue of one name have nothing to do with each other.
 pub(super) struct Table {
-    values: HashMap<Box<[u8]>, Vec<u8>>,
+    /// Each value is kept as the reply to a get, which all who ask then share.
+    values: HashMap<Box<[u8]>, Bytes>,
     /// None is empty.
     queues: HashMap<Box<[u8]>, VecDeque<Vec<u8>>>,
     room: Room,
@@ -31,7 +34,11 @@ impl Table {
     }
 
     pub(super) fn get(&self, key: &[u8]) -> Option<&[u8]> {
-        self.values.get(key).map(Vec::as_slice)
+        self.values.get(key).map(|reply| &reply[FIRST_FIELD..])
+    }
+
+    pub(super) fn reply(&self, key: &[u8]) -> Option<Bytes> {
+        self.values.get(key).cloned()
     }
 
     pub(super) fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
@@ -40,21 +47,24 @@ impl Table {
 
     pub(super) fn set(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         check_entry(key, value.len())?;
+        let reply = || Packet::encode(DONE, 0, [value]).into_boxed_slice().into();
         if let Some(old) = self.values.get_mut(key) {
-            self.room.change(old.len(), value.len())?;
-            *old = value.into();
+            self.room.change(old.len() - FIRST_FIELD, value.len())?;
+            *old = reply();
         } else {
             self.room.change(0, cost(key, value))?;
-            self.values.insert(key.into(), value.into());
+            self.values.insert(key.into(), reply());
         }
         Ok(())
     }
 
     pub(super) fn append(&mut self, key: &[u8], more: &[u8]) -> Result<()> {
-        let Some(value) = self.values.get_mut(key) else { return self.set(key, more) };
-        check_entry(key, value.len() + more.len())?;
+        let Some(reply) = self.values.get_mut(key) else { return self.set(key, more) };
+        check_entry(key, reply.len() - FIRST_FIELD + more.len())?;
         self.room.change(0, more.len())?;
-        value.extend_from_slice(more);
+        let mut longer = std::mem::take(reply).into();
+        Packet::extend(&mut longer, more);
+        *reply = longer.into();
         Ok(())
     }
 
@@ -75,7 +85,8 @@ impl Table {
     }
 
     pub(super) fn delete(&mut self, key: &[u8]) -> bool {
-        self.values.remove(key).map(|value| self.room.free(cost(key, &value))).is_some()
+        let reply = self.values.remove(key);
+        reply.map(|reply| self.room.free(cost(key, &reply[FIRST_FIELD..]))).is_some()
     }
 
     pub(super) fn push(&mut self, key: &[u8], item: &[u8]) -> Result<()> {

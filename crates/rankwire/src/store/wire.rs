@@ -63,6 +63,9 @@ pub(super) const GIVEN_UP: u64 = 1;
 /// The `tag` of a failure. It has the number of a cause, and the text.
 pub(super) const FAILED: u64 = 2;
 
+/// Where the bytes of a packet's first string start.
+pub(super) const FIRST_FIELD: usize = 20;
+
 /// A request or a reply.
 #[derive(Debug)]
 pub(super) struct Packet<'a> {
@@ -89,6 +92,13 @@ impl<'a> Packet<'a> {
             bytes.extend_from_slice(field.as_ref());
         }
         bytes
+    }
+
+    /// Adds bytes to the only string of a packet.
+    pub(super) fn extend(packet: &mut Vec<u8>, more: &[u8]) {
+        packet.extend_from_slice(more);
+        let len = (packet.len() - FIRST_FIELD) as u32;
+        packet[FIRST_FIELD - size_of::<u32>()..FIRST_FIELD].copy_from_slice(&len.to_le_bytes());
     }
 
     pub(super) fn decode(bytes: &'a [u8]) -> Option<Self> {
