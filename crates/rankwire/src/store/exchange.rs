@@ -1,6 +1,6 @@
 //! One call to a store, from its request to its result.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -44,6 +44,21 @@ impl Answer {
     }
 }
 
+/// Tells the server, as a pop ends, whether the caller has got its item. If the call was cancelled
+/// or dropped first, the item goes back to the front of its queue.
+struct Loan {
+    store: Store,
+    tag: u64,
+    verdict: Command,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // It is queued even if this wait fails, unless the store is gone.
+        let _ = self.store.tell(self.verdict, self.tag);
+    }
+}
+
 impl Store {
     /// Sends a call. `read` makes the result from the reply.
     pub(super) fn start<T: 'static, F: AsRef<[u8]>>(
@@ -69,7 +84,13 @@ impl Store {
         if bytes.len() > LONGEST_POST {
             return self.send(command, 0, &bytes, |_| ());
         }
-        self.post(command, &bytes).map(|()| Request::new(|_| Ok(Some(()))))
+        self.post(command, &bytes)?;
+        self.shared.posted.fetch_add(1, SeqCst);
+        Ok(Request::new(|_| Ok(Some(()))))
+    }
+
+    fn tell(&self, command: Command, tag: u64) -> Result<()> {
+        self.post(command, &Packet::encode(tag, 0, None::<&[u8]>).into())
     }
 
     fn post(&self, command: Command, bytes: &Bytes) -> Result<()> {
@@ -90,10 +111,13 @@ impl Store {
         bytes: &Bytes,
         read: fn(Answer) -> T,
     ) -> Result<Request<T>> {
+        let posted = self.shared.posted.load(SeqCst);
         let mut pending = self.shared.client.start(self.request(command, bytes))?;
         // The server ends a wait, so that an item that is already on its way is never lost.
         let mut gives_up = Instant::now().checked_add(self.timeout).filter(|_| command.waits());
         let store = self.clone();
+        let pops = matches!(command, Command::Pop | Command::TryPop);
+        let mut loan = pops.then(|| Loan { store: self.clone(), tag, verdict: Command::PutBack });
         Ok(Request::new(move |patience| {
             let mut reply = None;
             if let Some(at) = gives_up {
@@ -104,11 +128,15 @@ impl Store {
                         return Ok(None);
                     }
                     gives_up = None;
-                    store.post(Command::GiveUp, &Packet::encode(tag, 0, None::<&[u8]>).into())?;
+                    store.tell(Command::GiveUp, tag)?;
                 }
             }
             let reply = reply.map_or_else(|| advance(&mut pending, patience), |it| Ok(Some(it)))?;
-            reply.map(|reply| store.judge(command, reply.bytes).map(read)).transpose()
+            let Some(reply) = reply else { return Ok(None) };
+            store.shared.confirmed.fetch_max(posted, SeqCst);
+            let answer = store.judge(command, reply.bytes)?;
+            loan.iter_mut().for_each(|loan| loan.verdict = Command::Keep);
+            Ok(Some(read(answer)))
         }))
     }
 

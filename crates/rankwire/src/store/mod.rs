@@ -19,7 +19,7 @@ mod waits;
 mod wire;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -56,6 +56,9 @@ struct Shared {
     client: Client,
     handle: Handle,
     last_tag: AtomicU64,
+    /// How many writes were not waited for, and how many of those a later answer has shown to have arrived.
+    posted: AtomicU64,
+    confirmed: AtomicU64,
     local: Party,
     service: Mutex<Option<ServiceThread>>,
 }
@@ -81,8 +84,17 @@ impl Store {
         let mut init = client.start(ProxyRequest::init(&[]).named("opening the store"))?;
         let timeout = group.settings().timeout().unwrap_or(Duration::MAX);
         Ok(Request::new(move |patience| exchange::advance(&mut init, patience)).map(move |reply| {
-            let (last_tag, service) = (AtomicU64::new(0), Mutex::new(service));
-            let shared = Shared { client, handle: reply.handle, last_tag, local, service };
+            let ((last_tag, posted, confirmed), service) =
+                (Default::default(), Mutex::new(service));
+            let shared = Shared {
+                client,
+                handle: reply.handle,
+                last_tag,
+                posted,
+                confirmed,
+                local,
+                service,
+            };
             Ok(Self { shared: Arc::new(shared), timeout })
         }))
     }
@@ -98,7 +110,7 @@ impl Store {
         Self { shared: self.shared.clone(), timeout }
     }
 
-    /// Makes sure that this rank's writes have arrived, and closes the store for all clones.
+    /// Closes the store for all clones. It fails unless all of this rank's writes are known to have arrived.
     ///
     /// Rank 0 first goes on serving until every other rank has closed or dropped the store, for at
     /// most `linger`. Dropping the last clone closes it with no wait.
@@ -121,8 +133,16 @@ impl Store {
             };
             shared.client.abort(Error::invalid("the store is closed"));
             drop(shared.service.lock().take());
-            // A store that is gone already leaves nothing to do, but a lost write is still news.
-            error.filter(|error| error.cause == Cause::LimitExceeded).map_or(Ok(Some(())), Err)
+            // A store that is gone already is no failure, unless it may have taken a write with it.
+            let is_in_doubt = shared.confirmed.load(SeqCst) < shared.posted.load(SeqCst);
+            match error {
+                Some(error) if error.cause == Cause::LimitExceeded => Err(error),
+                Some(error) if is_in_doubt => {
+                    Err(error
+                        .with_note("this rank's last writes to the store may not have arrived"))
+                }
+                _ => Ok(Some(())),
+            }
         })
     }
 }

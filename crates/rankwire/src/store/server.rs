@@ -5,7 +5,7 @@ use rankwire_proxy::{Call, Handler, HandlerError, MAX_MESSAGE, Op, Release, Step
 
 use super::MAX_TOTAL;
 use super::table::Table;
-use super::waits::{Need, Wait, Waits};
+use super::waits::{Name, Need, Wait, Waits};
 use super::wire::{Command, DONE, FAILED, GIVEN_UP, Packet};
 use crate::{Cause, Error, Result};
 
@@ -44,15 +44,12 @@ impl Handler for Server {
         let request = Command::of(call.op()).zip(Packet::decode(call.bytes()));
         let (command, packet) = request.ok_or("that is no request to a store")?;
         let name = (caller.handle, packet.tag);
-        if command == Command::GiveUp {
-            self.waits.remove(name).into_iter().for_each(|wait| self.give_up(wait));
-            return Ok(Step::done(Vec::new()));
-        }
+
         if let Some(error) = caller.lost_write.take_if(|_| call.is_answered()) {
             let summary = format!("an earlier write was refused: {}", error.summary);
             return Ok(Step::done(failure(&Error::new(error.cause, summary))));
         }
-        Ok(match self.run(command, packet) {
+        Ok(match self.run(command, name, packet) {
             Ok(Outcome::Reply(reply)) => Step::done(reply),
             Ok(Outcome::Wait(need, keys)) => {
                 let (call_id, request, responder) =
@@ -73,6 +70,7 @@ impl Handler for Server {
     fn release(&mut self, caller: Caller, _: Release) {
         let names: Vec<_> = self.waits.of(caller.handle).map(|wait| wait.name).collect();
         names.into_iter().for_each(|name| drop(self.waits.remove(name)));
+        self.table.keep_all(caller.handle);
         self.others = self.others.saturating_sub(1);
         let (need, key) = ALL_LEFT;
         while let Some(wait) =
@@ -88,7 +86,7 @@ impl Server {
         Self { table: Table::new(MAX_TOTAL), waits: Waits::default(), others: nranks - 1 }
     }
 
-    fn run(&mut self, command: Command, packet: Packet) -> Result<Outcome> {
+    fn run(&mut self, command: Command, name: Name, packet: Packet) -> Result<Outcome> {
         let (all, mut rest) = (packet.fields.clone(), packet.fields);
         let (key, table) = (rest.take_one(), &mut self.table);
         let wait_for = |need, key: &[u8]| Ok(Outcome::Wait(need, vec![key.into()]));
@@ -113,7 +111,20 @@ impl Server {
                 Some(reply) => return Ok(Outcome::Reply(reply)),
                 None => list(all.map(|key| table.get(key).unwrap_or_default()))?,
             },
-            Command::Wait | Command::GiveUp => number(0),
+            Command::Wait => number(0),
+            Command::GiveUp => {
+                self.waits.remove(name).into_iter().for_each(|wait| self.give_up(wait));
+                Vec::new()
+            }
+            Command::Keep => {
+                table.keep(name);
+                Vec::new()
+            }
+            Command::PutBack => {
+                self.waits.remove(name);
+                table.put_back(name).into_iter().for_each(|key| self.wake(&key));
+                Vec::new()
+            }
             Command::Check => number(all.into_iter().all(|key| table.has(key)).into()),
             Command::Add => {
                 let sum = table.add(key, packet.number)?;
@@ -140,7 +151,7 @@ impl Server {
             Command::Count => number(table.keys().len() as i64),
             Command::Keys => list(table.keys())?,
             Command::Pop if table.queue_len(key) == 0 => return wait_for(Need::Item, key),
-            Command::Pop | Command::TryPop => Packet::encode(DONE, 0, table.pop(key)),
+            Command::Pop | Command::TryPop => Packet::encode(DONE, 0, table.pop(key, name)),
             Command::QueueLen => number(table.queue_len(key) as i64),
             Command::Linger if self.others > 0 => return wait_for(ALL_LEFT.0, ALL_LEFT.1),
             Command::Linger => number(0),
@@ -170,7 +181,7 @@ impl Server {
     fn resume(&mut self, wait: Wait) {
         // A wait is over once each key has been there, but a get needs them all there now.
         let packet = Packet::decode(&wait.request).filter(|_| wait.command != Command::Wait);
-        match packet.map(|packet| self.run(wait.command, packet)) {
+        match packet.map(|packet| self.run(wait.command, wait.name, packet)) {
             None => wait.responder.reply(number(0)),
             Some(Ok(Outcome::Reply(reply))) => wait.responder.reply(reply),
             Some(Ok(Outcome::Wait(need, keys))) => self.waits.insert(wait, need, keys),

@@ -1,10 +1,11 @@
 //! The keys, values and queues of a store, within its limits.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 
+use super::waits::Name;
 use super::wire::{DONE, FIRST_FIELD, Packet};
 use super::{MAX_KEY, MAX_TOTAL, MAX_VALUE};
 use crate::{Cause, Error, Result};
@@ -18,6 +19,8 @@ pub(super) struct Table {
     values: HashMap<Box<[u8]>, Bytes>,
     /// None is empty.
     queues: HashMap<Box<[u8]>, VecDeque<Vec<u8>>>,
+    /// Items that are on their way to a caller, who may yet give the call up, each with its key.
+    lent: BTreeMap<Name, (Box<[u8]>, Vec<u8>)>,
     room: Room,
 }
 
@@ -26,7 +29,12 @@ struct Room(u64);
 
 impl Table {
     pub(super) fn new(capacity: u64) -> Self {
-        Self { values: HashMap::default(), queues: HashMap::default(), room: Room(capacity) }
+        Self {
+            values: HashMap::default(),
+            queues: HashMap::default(),
+            lent: BTreeMap::new(),
+            room: Room(capacity),
+        }
     }
 
     pub(super) fn has(&self, key: &[u8]) -> bool {
@@ -96,14 +104,35 @@ impl Table {
         Ok(())
     }
 
-    pub(super) fn pop(&mut self, key: &[u8]) -> Option<Vec<u8>> {
+    /// Lends the first item to the call `name`, until it is kept or put back.
+    pub(super) fn pop(&mut self, key: &[u8], name: Name) -> Option<&[u8]> {
+        self.keep(name);
         let queue = self.queues.get_mut(key)?;
         let item = queue.pop_front()?;
         if queue.is_empty() {
             self.queues.remove(key);
         }
-        self.room.free(cost(key, &item));
-        Some(item)
+        Some(&self.lent.entry(name).or_insert((key.into(), item)).1)
+    }
+
+    pub(super) fn keep(&mut self, name: Name) {
+        self.lent
+            .remove(&name)
+            .into_iter()
+            .for_each(|(key, item)| self.room.free(cost(&key, &item)));
+    }
+
+    /// A client that has gone may have used its items, so none is handed out twice.
+    pub(super) fn keep_all(&mut self, handle: u64) {
+        let lent = self.lent.extract_if((handle, 0)..=(handle, u64::MAX), |_, _| true);
+        lent.for_each(|(_, (key, item))| self.room.free(cost(&key, &item)));
+    }
+
+    /// Returns a lent item to the front of its queue, and gives the key.
+    pub(super) fn put_back(&mut self, name: Name) -> Option<Box<[u8]>> {
+        let (key, item) = self.lent.remove(&name)?;
+        self.queues.entry(key.clone()).or_default().push_front(item);
+        Some(key)
     }
 
     pub(super) fn queue_len(&self, key: &[u8]) -> usize {
@@ -158,7 +187,8 @@ mod tests {
         let refusals = [table.set(b"a", b"12"), table.append(b"a", b"2"), table.push(b"q", b"")];
         assert!(refusals.into_iter().all(|it| it.unwrap_err().cause == Cause::LimitExceeded));
         assert_eq!((table.add(b"a", 8), table.get(b"a")), (Ok(9), Some(&b"9"[..])));
-        assert!(table.delete(b"a") && table.pop(b"q").is_some() && !table.has(b"q"));
+        assert!(table.delete(b"a") && table.pop(b"q", (1, 1)).is_some() && !table.has(b"q"));
+        table.keep_all(1);
         assert_eq!(table.room.0, 2 * (OVERHEAD as u64 + 2));
     }
 }

@@ -42,6 +42,8 @@ commands! {
     Barrier "barrier",
     Linger "close",
     GiveUp "the end of a wait",
+    Keep "keeping an item",
+    PutBack "putting an item back",
 }
 
 impl Command {

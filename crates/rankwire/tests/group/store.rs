@@ -140,3 +140,34 @@ fn a_wait_ends_when_rank_zero_closes_the_store() {
         store.close(Duration::ZERO).unwrap();
     });
 }
+
+#[test]
+fn a_pop_that_is_dropped_after_its_answer_puts_the_item_back() {
+    alone(|store| {
+        ["1", "2"].iter().for_each(|item| store.queue_push("q", item).unwrap());
+        let (first, second) = (store.iqueue_pop("q").unwrap(), store.iqueue_try_pop("q").unwrap());
+        let mut waiting = store.iqueue_pop("q").unwrap();
+        assert_eq!(store.queue_len("q"), Ok(0));
+        drop((first, second));
+        assert_eq!([waiting.wait().unwrap(), store.queue_pop("q").unwrap()], [b"1", b"2"]);
+        assert_eq!(store.queue_len("q"), Ok(0));
+    });
+}
+
+#[test]
+fn a_close_fails_if_a_write_is_in_doubt() {
+    job(3, |group| {
+        let store = Store::open(&group).unwrap();
+        store.set("k", "v").unwrap();
+        if group.rank() == 1 {
+            store.get("k").unwrap();
+        }
+        group.barrier().unwrap();
+        if group.rank() == 0 {
+            store.close(Duration::ZERO).unwrap();
+        }
+        group.barrier().unwrap();
+        let expected = if group.rank() == 2 { Err(Cause::PeerExited) } else { Ok(()) };
+        assert_eq!(store.close(LINGER).map_err(|error| error.cause), expected);
+    });
+}
