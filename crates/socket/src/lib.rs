@@ -55,7 +55,7 @@ pub use self::connection::{
 pub use self::deadline::Deadline;
 pub use self::dial::{Dial, Target};
 pub use self::failure::os_error;
-pub use self::listener::{Bind, Listener, Port};
+pub use self::listener::{Bind, Listener, Port, Strangers};
 pub use self::options::{DialOptions, ListenOptions, Retry, Tuning};
 pub use self::poller::{Event, Events, MAX_KEY, Poller, Waker};
 pub use self::random::{random_bytes, random_key};

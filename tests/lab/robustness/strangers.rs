@@ -42,6 +42,28 @@ fn a_thousand_silent_strangers_at_each_listener_leave_a_rank_its_descriptors() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_crowd_at_the_listeners_that_a_join_closes_is_sent_away_soon_after() {
+    let hosts = Lab::new().cluster(2);
+    let job = check(&hosts, 1, "--hold 60");
+    let first = job.ranks[0].spawn();
+    let crowd = Strangers::at(&hosts[0], ROOT_IP, RANK_ZEROS_LISTENERS).stay_silent(100);
+    let _second = job.ranks[1].spawn();
+    first.wait_for_line("holding");
+    let held = std::time::Instant::now();
+    crowd.iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    rankwire_tests::wait_until("those at the root and at the host's name are gone", || {
+        let is_waiting = |result: std::io::Result<_>| {
+            result.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+        };
+        let peeks = crowd.iter().map(|socket| socket.peek(&mut [std::mem::MaybeUninit::uninit()]));
+        peeks.map(is_waiting).filter(|waits| !waits).count() >= 200
+    });
+    // The time for a hello runs out only after 30 s.
+    assert!(held.elapsed() < Duration::from_secs(20));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_root_whose_queue_overflows_gets_every_rank_once() {
     let hosts = Lab::new().cluster(14);
     hosts.iter().for_each(|host| _ = host.sysctl("net.core.somaxconn", "8"));

@@ -213,7 +213,7 @@ impl Core {
                     self.liveness.forget(link);
                     self.cancel_dial(link);
                 }
-                Action::StopListening => self.listeners.close_host_name(),
+                Action::StopListening => self.listeners.close_host_name(self.now),
                 Action::CheckLink(link, waited) => self.check_link(link, waited),
                 Action::Asked(asker) => self.handle_asked(asker),
                 Action::Answered(rank, answer) => self.handle_answer(rank, &answer),

@@ -6,13 +6,14 @@ use rankwire_proto::error::{Party, Phase};
 use rankwire_proto::group::{Answer, Machine, PeerId, Target};
 use rankwire_proto::judge::counted;
 use rankwire_proto::{Cause, Error, Result, SocketType};
-use rankwire_socket::{Connection, Event, Listener, Poller};
+use rankwire_socket::{Connection, Event, Listener, Poller, Strangers};
 use slab::Slab;
 
 use super::core::{Core, Key};
 use super::liveness::SIDE;
 use super::venue::Venue;
 use crate::config::Setting;
+use crate::root::AFTER_THE_JOIN;
 
 /// How many more ports a rank opens for callers that cannot reach its first.
 const MAX_MOVES: usize = 3;
@@ -35,6 +36,8 @@ pub(super) struct Listeners {
     askers: Vec<Option<u32>>,
     /// When a lack of descriptors, if it lasts, fails the join.
     starved_until: Option<Instant>,
+    /// Those that were at the host's name, and when to hang up on them.
+    strangers: Option<(Instant, Strangers)>,
 }
 
 impl Listeners {
@@ -65,13 +68,14 @@ impl Listeners {
         Ok(())
     }
 
-    pub(super) fn close_host_name(&mut self) {
-        self.host_name.take().map(|index| self.open.remove(index));
+    pub(super) fn close_host_name(&mut self, now: Instant) {
+        let strangers = self.host_name.take().and_then(|index| self.open.remove(index).close());
+        self.strangers = strangers.map(|strangers| (now + AFTER_THE_JOIN, strangers));
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
         let listeners = self.open.iter().filter_map(|(_, listener)| listener.deadline());
-        listeners.chain(self.starved_until).min()
+        listeners.chain(self.starved_until).chain(self.strangers.as_ref().map(|s| s.0)).min()
     }
 
     pub(super) fn has_pending(&self) -> bool {
@@ -108,6 +112,7 @@ impl Core {
         for index in due.map(|(index, _)| index).collect::<Vec<_>>() {
             self.advance_listener(index, None);
         }
+        self.listeners.strangers.take_if(|(until, _)| *until <= self.now);
         if self.listeners.starved_until.take_if(|until| *until <= self.now).is_some() {
             self.fail_if_starved();
         }

@@ -11,7 +11,7 @@ use rankwire_proto::group::{Action, LinkId, Machine, Matchmaker, PeerId};
 use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType};
 use rankwire_socket::{
     ANY_ID, Credentials, Deadline, Dial, DialOptions, Event, Events, ListenOptions, Listener,
-    Poller, Retry, Waker, random_bytes, random_key,
+    Poller, Retry, Strangers, Waker, random_bytes, random_key,
 };
 
 use self::capture::{PortCheck, find_capture};
@@ -19,6 +19,8 @@ use crate::config::{RootAddress, Setting};
 use crate::wires::Wires;
 use crate::{Settings, thread};
 
+/// How long a listener that the join has closed waits to hang up on a crowd of strangers.
+pub(crate) const AFTER_THE_JOIN: Duration = Duration::from_millis(50);
 const LISTENER: u64 = 1 << 32;
 const WAKER: u64 = 2 << 32;
 /// An id may wait in a queue before anyone uses it.
@@ -46,6 +48,7 @@ struct Service {
     matchmaker: Matchmaker,
     poller: Poller,
     listener: Option<Listener>,
+    strangers: Option<Strangers>,
     wires: Wires,
     stop: Arc<Mutex<Option<Stop>>>,
     /// When to end, though the join has not.
@@ -178,6 +181,7 @@ impl Service {
             matchmaker: Matchmaker::new(reuses_address),
             poller,
             listener: Some(listener),
+            strangers: None,
             wires: Wires::default(),
             stop: Arc::default(),
             ends: None,
@@ -195,6 +199,10 @@ impl Service {
             self.handle_time(now);
             self.pump();
             if self.matchmaker.is_done() || self.ends.is_some_and(|ends| ends <= now) {
+                if let Some(_strangers) = self.strangers.take() {
+                    drop(self);
+                    std::thread::sleep(AFTER_THE_JOIN);
+                }
                 return;
             }
             let listener = self.listener.as_ref().and_then(Listener::deadline);
@@ -269,7 +277,9 @@ impl Service {
             while let Some(action) = self.matchmaker.poll_action() {
                 match action {
                     Action::Close(link) => self.wires.remove(link),
-                    Action::StopListening => self.listener = None,
+                    Action::StopListening => {
+                        self.strangers = self.listener.take().and_then(Listener::close);
+                    }
                     _ => {}
                 }
             }

@@ -63,6 +63,11 @@ pub struct Listener {
     counts: ListenerReport,
 }
 
+/// The silent callers of a listener that has closed. Dropping this hangs up on them.
+pub struct Strangers {
+    _pending: PendingSet,
+}
+
 enum Place {
     Tcp(SocketAddr),
     Unix(Vec<u8>),
@@ -217,6 +222,12 @@ impl Listener {
     /// Takes in the callers that are queued, without waiting for their event.
     pub fn accept_now(&mut self, now: Instant) {
         self.accept_queued(now);
+    }
+
+    /// Frees the port or the name, as dropping the listener does. Hanging up on a crowd of strangers
+    /// takes milliseconds, so if there is one, it is given back for a moment when nobody waits.
+    pub fn close(self) -> Option<Strangers> {
+        self.pending.into_crowd().map(|_pending| Strangers { _pending })
     }
 
     /// The TCP address that it is bound to.

@@ -22,6 +22,9 @@ const PROOF_TIMEOUT: Duration = Duration::from_secs(600);
 /// At the cap, a caller that has owed its proof for this long may be dropped: it may be a replay.
 const PROOF_GRACE: Duration = Duration::from_secs(10);
 
+/// Up to this many silent callers may well be real ones, whose hellos are on their way.
+const CROWD: usize = 32;
+
 /// How many handshakes all listeners of this process have pending. They share its descriptors.
 static IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
 
@@ -133,6 +136,14 @@ impl PendingSet {
         self.greeted
             .values()
             .filter_map(|&slot| self.slots[slot.into()].handshake.expected_caller())
+    }
+
+    /// The silent callers alone, if they are many.
+    pub(super) fn into_crowd(mut self) -> Option<Self> {
+        while let Some((_, &slot)) = self.greeted.first_key_value() {
+            self.remove(slot);
+        }
+        (self.len() > CROWD).then_some(self)
     }
 
     pub(super) fn next_slot(&self) -> u16 {
