@@ -35,6 +35,14 @@ pub(super) struct Standby {
 }
 
 impl Standby {
+    /// Made before the join, because the kernel walks every socket of a poller that it nests, and
+    /// by the end of the join strangers may hold thousands.
+    pub(super) fn poller_around(inner: &Poller) -> Result<Poller> {
+        let poller = Poller::new()?;
+        poller.watch(inner.as_fd(), 0)?;
+        Ok(poller)
+    }
+
     fn watch(&mut self, engine: &Engine, on: bool) -> Result<()> {
         if self.watching != on {
             sys::set_nested_interest(&self.poller, &engine.poller, on)?;
@@ -58,9 +66,7 @@ impl Engine {
     /// Has a thread drive the sockets between calls, from now on.
     pub(crate) fn start_standby(self: &Arc<Self>) -> Result<()> {
         let mut locked = self.lock()?;
-        if locked.state.standby.is_none() {
-            let poller = Poller::new()?;
-            poller.watch(self.poller.as_fd(), 0)?;
+        if let Some(poller) = locked.state.outer.take() {
             let (engine, outer) = (self.clone(), poller.clone());
             locked.state.standby = Some(Standby {
                 poller,

@@ -199,8 +199,7 @@ impl Service {
             self.handle_time(now);
             self.pump();
             if self.matchmaker.is_done() || self.ends.is_some_and(|ends| ends <= now) {
-                if let Some(_strangers) = self.strangers.take() {
-                    drop(self);
+                if self.strangers.is_some() {
                     std::thread::sleep(AFTER_THE_JOIN);
                 }
                 return;
