@@ -30,7 +30,7 @@ fn assert_undisturbed(host: &Host, config: &Config, last: &Host, meanwhile: impl
     let mut first = host.run(|| Group::ijoin(config, 0, 2)).unwrap();
     meanwhile();
     let _second = last.run(|| Group::join(config, 1, 2)).unwrap();
-    first.wait().unwrap();
+    host.run(|| first.wait()).unwrap();
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn another_user_joins_with_the_key_and_never_without_one() {
 
     let mut first = host.run(|| Group::ijoin(&at_root(), 0, 2)).unwrap();
     let second = as_nobody(&host, || Group::join(&at_root(), 1, 2)).unwrap();
-    assert_eq!((first.wait().unwrap().host_count(), second.host_count()), (1, 1));
+    assert_eq!((host.run(|| first.wait()).unwrap().host_count(), second.host_count()), (1, 1));
 }
 
 #[test]

@@ -16,8 +16,8 @@ use rankwire_tests::{Host, JOB_KEY, Job, Lab, Process, Signal, Strangers};
 
 const ROOT: &str = "10.0.0.1:29500";
 const ROOT_IP: [u8; 4] = [10, 0, 0, 1];
-/// The root, the name that a host's ranks meet at, and one rank's Unix name and TCP port.
-const RANK_ZEROS_LISTENERS: usize = 4;
+/// The root, the name that a host's ranks meet at, and the rank's Unix name, TCP port and status.
+const RANK_ZEROS_LISTENERS: usize = 5;
 
 fn patient() -> Config {
     Config::isolated::<&str, &str>([]).timeout(Some(Duration::from_secs(30)))

@@ -69,7 +69,8 @@ fn writing_to_a_dead_rank_raises_no_sigpipe() {
                 })
             });
             let group = hosts[0].run(|| Group::join(&config, 0, 2).unwrap());
-            let error = (0..).find_map(|_: u32| group.send(1, 0, &[0; 4096]).err()).unwrap();
+            let flood = || (0..).find_map(|_: u32| group.send(1, 0, &[0; 4096]).err());
+            let error = hosts[0].run(flood).unwrap();
             assert_says(&error, Cause::PeerExited, "rank 1");
             waitpid(victim, None).unwrap();
         }
@@ -123,7 +124,7 @@ fn the_children_of_a_dead_rank_keep_neither_its_links_nor_its_ports() {
 
         kill(parent, Signal::SIGKILL).unwrap();
         waitpid(parent, None).unwrap();
-        assert_says(&group.barrier().unwrap_err(), Cause::PeerExited, "rank 0");
+        assert_says(&hosts[1].run(|| group.barrier()).unwrap_err(), Cause::PeerExited, "rank 0");
         assert_eq!(Strangers::at(&hosts[0], ROOT_IP, 0).listeners, []);
         hosts[0].run(|| TcpListener::bind(ROOT)).unwrap();
     });

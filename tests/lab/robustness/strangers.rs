@@ -13,7 +13,7 @@ fn strangers_at_every_listener_cost_one_finding_each_during_and_after_the_join()
         [strangers.send_garbage(10), strangers.stay_silent(100)]
     };
     let mut ranks = start(&job, 0..3);
-    let _during = [pester(0, RANK_ZEROS_LISTENERS + 2), pester(1, 3)];
+    let _during = [pester(0, RANK_ZEROS_LISTENERS + 2), pester(1, 4)];
     ranks.extend(start(&job, [3]));
     ranks.iter().for_each(|rank| _ = rank.wait_for_line("holding"));
     let _after = [pester(0, 4), pester(1, 4)];
@@ -22,7 +22,7 @@ fn strangers_at_every_listener_cost_one_finding_each_during_and_after_the_join()
         let findings = rank.assert_ok().findings("stranger");
         assert!(findings.iter().any(|finding| finding.contains("an HTTP request")), "{rank:?}");
         let logged = rank.stderr.matches("[stranger]").count();
-        assert!((1..=RANK_ZEROS_LISTENERS + 1).contains(&logged), "{rank:?}");
+        assert!((1..=RANK_ZEROS_LISTENERS).contains(&logged), "{rank:?}");
     }
 }
 
