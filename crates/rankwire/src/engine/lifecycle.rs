@@ -38,7 +38,6 @@ impl Engine {
             driver_wakes: None,
             parked: 0,
             standby: None,
-            outer: Some(Standby::poller_around(&poller)?),
             root: None,
             handles: 0,
             closed: false,
@@ -179,7 +178,6 @@ impl Locked<'_> {
         self.close();
         let sinks = self.close_services();
         self.wake_all();
-        self.state.outer = None;
         let (standby, root) = (self.state.standby.take(), self.state.root.take());
         drop(self);
         drop((sinks, root));

@@ -48,8 +48,6 @@ struct State {
     driver_wakes: Option<Instant>,
     parked: usize,
     standby: Option<Standby>,
-    /// Its poller, until it starts.
-    outer: Option<Poller>,
     root: Option<Root>,
     /// How many `Group`s are open.
     handles: usize,

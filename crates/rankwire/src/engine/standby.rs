@@ -27,6 +27,8 @@ pub(super) struct Standby {
     thread: JoinHandle<()>,
     watching: bool,
     napping: bool,
+    /// The thread that started it is about to drive the sockets itself.
+    caller_will_wait: bool,
     /// When it wakes by itself.
     wakes: Option<Instant>,
     /// When it last woke, and how many calls there have been since.
@@ -35,14 +37,6 @@ pub(super) struct Standby {
 }
 
 impl Standby {
-    /// Made before the join, because the kernel walks every socket of a poller that it nests, and
-    /// by the end of the join strangers may hold thousands.
-    pub(super) fn poller_around(inner: &Poller) -> Result<Poller> {
-        let poller = Poller::new()?;
-        poller.watch(inner.as_fd(), 0)?;
-        Ok(poller)
-    }
-
     fn watch(&mut self, engine: &Engine, on: bool) -> Result<()> {
         if self.watching != on {
             sys::set_nested_interest(&self.poller, &engine.poller, on)?;
@@ -63,22 +57,25 @@ impl Standby {
 }
 
 impl Engine {
-    /// Has a thread drive the sockets between calls, from now on.
-    pub(crate) fn start_standby(self: &Arc<Self>) -> Result<()> {
+    /// Has a thread drive the sockets between calls. Starting it while the join is in flight keeps
+    /// that off the path from the last rank's arrival to everyone's release.
+    pub(crate) fn start_standby(self: &Arc<Self>, caller_will_wait: bool) -> Result<()> {
+        let poller = Poller::new()?;
+        poller.watch(self.poller.as_fd(), 0)?;
+        sys::set_nested_interest(&poller, &self.poller, false)?;
         let mut locked = self.lock()?;
-        if let Some(poller) = locked.state.outer.take() {
-            let (engine, outer) = (self.clone(), poller.clone());
-            locked.state.standby = Some(Standby {
-                poller,
-                engine_waker: self.waker.clone(),
-                thread: thread::spawn("rankwire", move || engine.stand_by(&outer))?,
-                watching: false,
-                napping: false,
-                wakes: None,
-                woke: locked.now,
-                calls: 0,
-            });
-        }
+        let (engine, outer) = (self.clone(), poller.clone());
+        locked.state.standby = Some(Standby {
+            poller,
+            engine_waker: self.waker.clone(),
+            thread: thread::spawn("rankwire", move || engine.stand_by(&outer))?,
+            watching: false,
+            napping: false,
+            caller_will_wait,
+            wakes: None,
+            woke: locked.now,
+            calls: 0,
+        });
         Ok(())
     }
 
@@ -121,7 +118,10 @@ impl Locked<'_> {
         let (engine, state) = (self.engine, &mut *self.state);
         let Some(standby) = &mut state.standby else { return };
         standby.calls = standby.calls.saturating_add(1);
-        if standby.napping || state.events.is_none() {
+        if std::mem::take(&mut standby.caller_will_wait)
+            || standby.napping
+            || state.events.is_none()
+        {
             return;
         }
         standby.watch(engine, true).unwrap_or_else(|error| state.core.journal.warn(error));

@@ -60,9 +60,7 @@ impl Group {
     ) -> Result<Request<Self>> {
         let (engine, join) = Engine::start(settings, id, rank, nranks)?;
         let mut joining = Joining { request: Some(Request::of_node(&engine, Some(join))), engine };
-        if unattended {
-            joining.engine.start_standby()?;
-        }
+        joining.engine.start_standby(!unattended)?;
         Ok(Request::new(move |patience| joining.advance(patience)))
     }
 }
@@ -74,11 +72,10 @@ impl Joining {
             Ok(None) => return Ok(None),
             Err(error) if error.cause == Cause::Cancelled => return Err(error),
             Err(error) => Err(error),
-            Ok(Some(outcome)) => self.engine.start_standby().and_then(|()| {
-                let world =
-                    outcome.group.ok_or_else(|| Error::invalid("the join made no group"))?;
-                Group::new(&self.engine, world)
-            }),
+            Ok(Some(outcome)) => match outcome.group {
+                Some(world) => Group::new(&self.engine, world),
+                None => Err(Error::invalid("the join made no group")),
+            },
         };
         self.request = None;
         joined.map(Some).map_err(|error| self.engine.join_failed(error))

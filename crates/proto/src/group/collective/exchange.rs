@@ -149,7 +149,7 @@ impl Node {
             exchange.shared_with = last;
             let share = exchange.encode_share(request.memory.buffer.bytes());
             if let Some(link) = last.and_then(|last| self.data_link_to(last)) {
-                link.outbox.push(header, &share);
+                link.outbox.push_shared(header, &share.into());
             }
         }
     }
