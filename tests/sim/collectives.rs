@@ -83,3 +83,13 @@ fn no_nic_carries_more_than_a_few_times_the_result() {
         assert!((1.0..most).contains(&load), "{collective:?} puts {load} times it on one NIC");
     }
 }
+
+#[test]
+fn an_alltoall_of_several_slices() {
+    for seed in seeds(12) {
+        let scenario = Scenario::any_layout(seed, 11);
+        let cell = 4_500_001 / scenario.launches.len();
+        let run = scenario.run(async |world| Step::Alltoall(cell).play(&world, 0).await);
+        assert!(run.endings.iter().all(|ending| ending.error.is_none()), "{run}");
+    }
+}

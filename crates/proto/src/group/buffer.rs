@@ -110,6 +110,25 @@ impl Memory {
         })
     }
 
+    /// Copies between places of equal length in all: those on one side are in the buffer, and those
+    /// on the other in the scratch space.
+    pub(super) fn copy_across(&mut self, mut from: Spans, mut to: Spans) {
+        let buffer = self.buffer.bytes_mut();
+        let base = buffer.len();
+        while let Some((source, target)) = from.front(usize::MAX).zip(to.front(usize::MAX)) {
+            let len = source.len().min(target.len());
+            match source.start.checked_sub(base) {
+                Some(start) => {
+                    buffer[target.start..][..len].copy_from_slice(&self.scratch[start..][..len])
+                }
+                None => self.scratch[target.start - base..][..len]
+                    .copy_from_slice(&buffer[source.start..][..len]),
+            }
+            from.advance(len);
+            to.advance(len);
+        }
+    }
+
     /// Writes `bytes` to the front of `spans`, which must cover that many, and uses those up.
     pub(super) fn scatter(&mut self, spans: &mut Spans, mut bytes: &[u8]) {
         while let Some(range) = spans.front(bytes.len()) {

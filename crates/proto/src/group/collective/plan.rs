@@ -26,10 +26,15 @@ pub(in crate::group) enum Step {
     Send(u32, Spans),
     /// Waits until this many bytes in all have come from the peer.
     Await(u32, usize),
-    /// Copies the buffer to the start of the scratch space.
-    Stash,
-    /// Fills the buffer from these places in the scratch space.
-    Collect(Spans),
+    /// Waits until all that was sent is written, so that its memory can be used again.
+    Flush,
+    /// Copies from the first places to the second: from buffer to scratch space, or back.
+    Copy(Spans, Spans),
+}
+
+/// Hands out places in the scratch space.
+struct Scratch {
+    free: usize,
 }
 
 /// The leaders of the first 2^k hosts, which exchange along the edges of a hypercube. Each speaks
@@ -93,27 +98,55 @@ pub(super) fn broadcast(hosts: &Hosts, me: u32, root: u32, len: usize) -> Plan {
     plan
 }
 
-/// Hubs collect whole rows, swap halves of them in log(hosts) steps, and hand out columns.
+/// Leaders relay other ranks' cells, so large ones go a slice at a time, which bounds what they hold.
+///
+/// Slices take turns in two scratch areas. No peer sends us any of the next slice until it has had
+/// some of this one, which we send only once the last one is flushed.
 pub(super) fn alltoall(hosts: &Hosts, me: u32, size: usize, cell: usize) -> Plan {
+    // Any narrower, and a slice would cost more in its list of places than in its bytes.
+    const LEAST_WIDTH: usize = 4 << 10;
+    let width = (CHUNK / size).max(LEAST_WIDTH);
+    let (mut plan, mut area) = (Plan::default(), 0);
+    for (index, start) in (0..cell).step_by(width).enumerate() {
+        let end = cell.min(start + width);
+        let row = (0..size).map(|to| to * cell + start..to * cell + end).collect();
+        let mut scratch = Scratch { free: size * cell + index % 2 * area };
+        plan.steps.push_back(Step::Flush);
+        alltoall_slice(&mut plan, hosts, me, row, end - start, &mut scratch);
+        plan.scratch = plan.scratch.max(scratch.free - size * cell);
+        if index == 0 {
+            area = plan.scratch;
+        }
+    }
+    plan
+}
+
+/// Hubs collect whole rows, swap halves of them in log(hosts) steps, and hand out columns.
+fn alltoall_slice(
+    plan: &mut Plan,
+    hosts: &Hosts,
+    me: u32,
+    row: Spans,
+    cell: usize,
+    scratch: &mut Scratch,
+) {
     let hubs = Hubs::new(hosts);
-    let row_len = size * cell;
-    let mut plan = Plan::default();
+    let (row_len, size) = (row.len(), row.len() / cell);
     let children = hubs.children(me);
     let parent = hubs.parent(me);
     if let (Some(parent), []) = (parent, &children[..]) {
-        plan.send(parent, (0..row_len).into());
-        plan.receive(parent, (0..row_len).into());
-        return plan;
+        plan.send(parent, row.clone());
+        return plan.receive(parent, row);
     }
 
     // The rows of everyone behind us, in the order of `behind`, which starts with us.
-    let own = plan.allocate(row_len, row_len);
-    plan.steps.push_back(Step::Stash);
+    let own = scratch.take(row_len);
+    plan.steps.push_back(Step::Copy(row.clone(), own.clone().into()));
     for &child in &children {
-        let rows = plan.allocate(row_len, hubs.behind(child).len() * row_len);
+        let rows = scratch.take(hubs.behind(child).len() * row_len);
         plan.receive(child, rows.into());
     }
-    let rows = own.start..row_len + plan.scratch;
+    let rows = own.start..scratch.free;
     if let Some(parent) = parent {
         // The hub answers only once it has all of these, so its answer can take their place.
         plan.send(parent, rows.clone().into());
@@ -121,8 +154,7 @@ pub(super) fn alltoall(hosts: &Hosts, me: u32, size: usize, cell: usize) -> Plan
         let column =
             |i: usize| Spans::from(rows.start + i * row_len..rows.start + (i + 1) * row_len);
         children.iter().enumerate().for_each(|(i, &child)| plan.send(child, column(i + 1)));
-        plan.steps.push_back(Step::Collect(column(0)));
-        return plan;
+        return plan.steps.push_back(Step::Copy(column(0), row));
     }
 
     // A row that a partner passed on holds only some cells, in the order of `hubs.ranks`.
@@ -150,7 +182,7 @@ pub(super) fn alltoall(hosts: &Hosts, me: u32, size: usize, cell: usize) -> Plan
         let mut sources: Vec<u32> = partner_heard.flat_map(|hub| hubs.ranks(hub, 1)).collect();
         sources.sort_unstable();
         let part_len = ours.len() * cell;
-        let parts = plan.allocate(row_len, sources.len() * part_len);
+        let parts = scratch.take(sources.len() * part_len);
         for (i, &source) in sources.iter().enumerate() {
             let first_slot = slot[ours[0] as usize];
             row_of[source as usize] = Some((parts.start + i * part_len, Some(first_slot)));
@@ -162,8 +194,7 @@ pub(super) fn alltoall(hosts: &Hosts, me: u32, size: usize, cell: usize) -> Plan
     for &child in &children {
         plan.send(child, hubs.behind(child).into_iter().flat_map(column).collect());
     }
-    plan.steps.push_back(Step::Collect(column(me).collect()));
-    plan
+    plan.steps.push_back(Step::Copy(column(me).collect(), row));
 }
 
 impl Plan {
@@ -178,10 +209,12 @@ impl Plan {
         spans.ranges().for_each(|range| incoming.push(range));
         self.steps.push_back(Step::Await(peer, incoming.len()));
     }
+}
 
-    fn allocate(&mut self, buffer_len: usize, len: usize) -> Range<usize> {
-        self.scratch += len;
-        buffer_len + self.scratch - len..buffer_len + self.scratch
+impl Scratch {
+    fn take(&mut self, len: usize) -> Range<usize> {
+        self.free += len;
+        self.free - len..self.free
     }
 }
 

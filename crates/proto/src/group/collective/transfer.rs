@@ -62,28 +62,17 @@ impl Node {
             let Some(transfer) = &mut running.transfer else {
                 return running.stage = Stage::Finished;
             };
-            if let Some(Step::Await(peer, len)) = transfer.plan.steps.front()
-                && transfer.received.get(peer).unwrap_or(&0) < len
-            {
-                return;
+            match transfer.plan.steps.front() {
+                Some(Step::Await(peer, len)) if transfer.received.get(peer).unwrap_or(&0) < len => {
+                    return;
+                }
+                Some(Step::Flush) | None if !transfer.flows.is_empty() => return,
+                _ => {}
             }
-            let Memory { buffer, scratch } = &mut request.memory;
             match transfer.plan.steps.pop_front() {
-                None if transfer.flows.is_empty() => running.stage = Stage::Finished,
-                None => return,
-                Some(Step::Await(..)) => {}
-                Some(Step::Stash) => {
-                    scratch[..buffer.bytes().len()].copy_from_slice(buffer.bytes())
-                }
-                Some(Step::Collect(spans)) => {
-                    let mut rest = buffer.bytes_mut();
-                    let base = rest.len();
-                    for range in spans.ranges() {
-                        let place;
-                        (place, rest) = rest.split_at_mut(range.len());
-                        place.copy_from_slice(&scratch[range.start - base..range.end - base]);
-                    }
-                }
+                None => running.stage = Stage::Finished,
+                Some(Step::Await(..) | Step::Flush) => {}
+                Some(Step::Copy(from, to)) => request.memory.copy_across(from, to),
                 Some(Step::Send(peer, spans)) => {
                     *transfer.flows.entry(peer).or_default() += 1;
                     if let Some(link) = self.data_link_to(peer) {
