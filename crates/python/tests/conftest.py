@@ -60,6 +60,8 @@ class Script(subprocess.Popen):
         program = [code] if isinstance(code, Path) else ["-c", "import rankwire, sys\n" + code]
         words = [sys.executable, "-u", *program, *map(str, args)]
         pipe = subprocess.PIPE
+        # A shell's background job ignores SIGINT, and its children would inherit that.
+        words = ["env", "--default-signal=INT", *words]
         super().__init__(words, env=os.environ | env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
 
     def finish(self, status=0):
