@@ -220,3 +220,16 @@ fn a_failed_group_does_not_cut_short_what_a_healthy_one_has_sent() {
         run.assert_ok();
     }
 }
+
+#[test]
+fn a_rank_that_was_stopped_does_not_blame_itself() {
+    // In some of these it wakes while its peer still remembers having had no answer from it.
+    for stopped in (10_900..11_500).step_by(50) {
+        let stop = Fault::Stop(0, Some(stopped * MS));
+        let run = Scenario::new(1, 0..3).with_fault(50 * MS, stop).run(async |world| {
+            world.receive(Some([1, 0, 1][world.rank() as usize]), 0).await.map(drop)
+        });
+        let warning = run.endings[0].warnings.first().expect("a warning");
+        assert!(!warning.ranks.contains(0), "{warning}");
+    }
+}

@@ -172,6 +172,8 @@ impl Node {
         if let Some(trouble) = blame.trouble.take() {
             return trouble.with_note(wait);
         }
+        // A peer may remember a time when this rank was stopped or starved.
+        blame.silent = blame.silent.iter().filter(|&rank| rank != self.me.id.rank).collect();
         let mut culprits = blame.idle.clone();
         culprits.merge(&blame.silent);
         // A receive from anyone cannot tell which rank was to send, or ask past one that has left.
