@@ -233,3 +233,11 @@ fn a_rank_that_was_stopped_does_not_blame_itself() {
         assert!(!warning.ranks.contains(0), "{warning}");
     }
 }
+
+#[test]
+fn a_closing_rank_that_drops_a_message_tells_its_receiver_why() {
+    let mut trial = Trial::new(0xe0_1314);
+    trial.scenario.seed ^= 0x8809 << 32;
+    let run = trial.run();
+    assert_eq!(trial.judge(&run), None, "{run}");
+}

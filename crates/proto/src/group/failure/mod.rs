@@ -53,6 +53,10 @@ impl Node {
         if self.receiving(group).is_ok_and(|group| group.is_some()) {
             self.spread(group, error.clone(), dead);
         } else {
+            // We have closed it, and pass nothing on. But a rank that is owed a message must hear why.
+            for receiver in self.offers.receivers(group).iter() {
+                self.tell(receiver, &Control::Fail { group, error: error.clone(), dead });
+            }
             self.lose_offers(|offered_in, _| offered_in == group, &error);
         }
         let nranks = self.table.as_ref().map_or(0, |table| table.nranks());

@@ -10,7 +10,7 @@ use crate::group::link::{Flow, Source};
 use crate::group::request::Work;
 use crate::group::wire::{Control, Header, Kind};
 use crate::group::{GroupId, Map, Node, Outcome, RequestId};
-use crate::{Cause, Error, Result};
+use crate::{Cause, Error, RankSet, Result};
 
 /// A send waits for its receiver about as long as a copy would take, before it makes that copy.
 const COPY_BYTES_PER_MS: usize = 1 << 20;
@@ -36,6 +36,10 @@ pub(in crate::group) struct Offer {
 impl Offers {
     pub(in crate::group) fn is_empty(&self) -> bool {
         self.by_id.is_empty()
+    }
+
+    pub(in crate::group) fn receivers(&self, group: GroupId) -> RankSet {
+        self.by_id.values().filter(|offer| offer.group == group).map(|offer| offer.peer).collect()
     }
 
     pub(in crate::group) fn peers(&self) -> impl Iterator<Item = u32> + '_ {
