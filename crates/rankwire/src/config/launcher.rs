@@ -138,7 +138,11 @@ impl Settings {
     pub(crate) fn mismatch_advice(&self, mismatch: &Error) -> Option<String> {
         let launcher = self.launcher().ok()??.launcher;
         let is_agreed = |word: &&str| self.agreed().iter().any(|(name, _)| name == word);
-        let name = mismatch.summary.split([' ', ',']).find(is_agreed).unwrap_or("NAME");
+        // A rank that lacks the variable has not declared it, and knows it only from the verdict.
+        let listed = mismatch.summary.strip_prefix("ranks disagree on ");
+        let first = listed.and_then(|names| names.split(',').next());
+        let name = first.or_else(|| mismatch.summary.split([' ', ',']).find(is_agreed));
+        let name = name.unwrap_or("NAME");
         Some(format!("set it for every rank: {}", launcher.how_to_pass(name, "VALUE")))
     }
 
