@@ -148,6 +148,9 @@ typedef enum rankwire_cause {
 // The first number for a library's own operations.
 #define RANKWIRE_OP_FIRST_CUSTOM 64
 
+// A connection: that of the client's latest init, for calls that do not wait for the init's reply.
+#define RANKWIRE_LATEST_CONNECTION 18446744073709551615ull
+
 // The most descriptors in one request or reply.
 #define RANKWIRE_MAX_FDS 16
 

@@ -44,6 +44,6 @@ pub use rankwire_proto::proxy::{
     Handle, MAX_CONNECTIONS, MAX_FDS, MAX_HELD, MAX_MESSAGE, MAX_UNFINISHED, Op, Reason,
 };
 
-pub use self::client::{Alarm, Client, ClientOptions, Connector, Pending, Reply, Request};
+pub use self::client::{Alarm, Client, ClientOptions, Connector, Pending, Reply, Request, Sending};
 pub use self::handler::{Call, Handler, HandlerError, Message, Peer, Release, Responder, Step};
 pub use self::service::{Control, Service, ServiceThread};

@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 
 use rankwire::Result;
-use rankwire::proxy::{self, Op};
+use rankwire::proxy::{self, Handle, Op};
 
 use crate::argument::{descriptor, items};
 
@@ -33,6 +33,8 @@ pub const RANKWIRE_OP_REGISTER: u32 = 11;
 pub const RANKWIRE_OP_DEREGISTER: u32 = 12;
 /// The first number for a library's own operations.
 pub const RANKWIRE_OP_FIRST_CUSTOM: u32 = 64;
+/// A connection: that of the client's latest init, for calls that do not wait for the init's reply.
+pub const RANKWIRE_LATEST_CONNECTION: u64 = 0xffff_ffff_ffff_ffff;
 /// The most descriptors in one request or reply.
 pub const RANKWIRE_MAX_FDS: usize = 16;
 
@@ -43,7 +45,7 @@ const _: () = {
     assert!(RANKWIRE_OP_GET_FD == Op::GET_FD.0 && RANKWIRE_OP_QUERY_FD == Op::QUERY_FD.0);
     assert!(RANKWIRE_OP_REGISTER == Op::REGISTER.0 && RANKWIRE_OP_DEREGISTER == Op::DEREGISTER.0);
     assert!(RANKWIRE_OP_CLOSE == Op::CLOSE.0 && RANKWIRE_OP_FIRST_CUSTOM == Op::FIRST_CUSTOM.0);
-    assert!(RANKWIRE_MAX_FDS == proxy::MAX_FDS);
+    assert!(RANKWIRE_MAX_FDS == proxy::MAX_FDS && RANKWIRE_LATEST_CONNECTION == Handle::LATEST.0);
 };
 
 /// What a request or a reply carries. Whoever is given one copies what it keeps, descriptors too.

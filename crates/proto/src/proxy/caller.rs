@@ -73,6 +73,12 @@ impl<F> Caller<F> {
         self.outbox.push(header, bytes, fds);
     }
 
+    /// Like [`post`](Self::post), with no copy of a long payload.
+    pub fn post_shared(&mut self, handle: Handle, op: Op, bytes: Bytes, fds: Vec<F>) {
+        let header = self.next_header(Kind::Post, handle, op);
+        self.outbox.push_shared(header, bytes, fds);
+    }
+
     /// The answer to a call, once.
     pub fn take(&mut self, id: u64) -> Option<Answer<F>> {
         if !matches!(self.calls.get(&id)?, Slot::Answered(_)) {

@@ -19,6 +19,7 @@ pub struct Decoder<F> {
     state: State,
     /// The descriptors of each read that had any, or `None` where this process had no room for them.
     batches: VecDeque<Option<Vec<F>>>,
+    spare: Vec<u8>,
 }
 
 #[derive(Debug)]
@@ -38,7 +39,7 @@ pub(super) struct Frame<'a, F> {
 
 impl<F> Default for Decoder<F> {
     fn default() -> Self {
-        Self { state: START, batches: VecDeque::new() }
+        Self { state: START, batches: VecDeque::new(), spare: Vec::new() }
     }
 }
 
@@ -52,6 +53,12 @@ impl<F> Decoder<F> {
         }
         self.batches.push_back(fds);
         Ok(())
+    }
+
+    /// Keeps the memory of `buffer` for a payload of about its size, in place of any earlier one.
+    pub fn recycle(&mut self, mut buffer: Vec<u8>) {
+        buffer.clear();
+        self.spare = buffer;
     }
 
     /// Where the next bytes may be read directly, if a long payload is under way. Afterwards, go on
@@ -88,7 +95,9 @@ impl<F> Decoder<F> {
                     if let Some(payload) = input.split_off(..len) {
                         return self.frame(header, payload.into()).map(Some);
                     }
-                    self.state = State::Payload { header, bytes: Vec::new() };
+                    let fits = (len..=2 * len).contains(&self.spare.capacity());
+                    let bytes = if fits { std::mem::take(&mut self.spare) } else { Vec::new() };
+                    self.state = State::Payload { header, bytes };
                 }
                 State::Payload { header, bytes } => {
                     bytes.extend_from_slice(take(input, header.len as usize - bytes.len()));

@@ -69,6 +69,12 @@ impl fmt::Debug for Op {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Handle(pub u64);
 
+impl Handle {
+    /// Stands for the connection of the client's latest init, so that calls can follow an init
+    /// without waiting for its answer. They are refused if it has failed, or is not done yet.
+    pub const LATEST: Self = Self(u64::MAX);
+}
+
 /// What a frame is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -7,6 +7,7 @@ use rankwire_socket::{Connection, Deadline, Dial, Error, Result};
 /// Makes the socket of a [`Client`](super::Client), while its first calls wait.
 pub trait Connector: Send {
     /// Goes on until `deadline`. It has to fail by itself soon after the client's timeout.
+    /// The client flushes the connection, so its proof can leave with the first calls.
     fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>>;
 
     /// Why there is no connection yet, for a call that gives up sooner.
@@ -23,7 +24,7 @@ pub(super) struct TimedDial {
 impl Connector for TimedDial {
     fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
         let limit = self.limit.get_or_insert_with(|| Deadline::after(self.timeout));
-        match self.dial.progress(deadline)? {
+        match self.dial.progress_unflushed(deadline)? {
             None if limit.has_passed(Instant::now()) => Err(self.diagnosis()),
             connection => Ok(connection),
         }

@@ -7,6 +7,7 @@ mod request;
 mod wait;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,12 +23,13 @@ use self::connector::TimedDial;
 use self::link::{Link, Socket, State};
 pub use self::request::Request;
 use self::wait::Wait;
-use crate::Op;
 
 /// Queued calls are sent once they come to this many bytes.
 const BATCH: usize = 16 << 10;
 /// The most bytes that may wait for a service that does not read.
 const MAX_UNSENT: usize = 1 << 30;
+/// The allocator reuses a shorter buffer by itself, and a longer one is too much to keep.
+const RECYCLED: RangeInclusive<usize> = 128 << 10..=8 << 20;
 
 /// What a call that succeeded gives: the `handle` of its connection, `bytes` and `fds`.
 pub type Reply = rankwire_proto::proxy::Reply<OwnedFd>;
@@ -72,6 +74,13 @@ pub struct Pending {
     wait: Wait,
 }
 
+/// A post on its way to the socket. If this is dropped, the rest goes with the client's next call.
+#[derive(Debug)]
+pub struct Sending {
+    client: Client,
+    wait: Wait,
+}
+
 impl Client {
     /// A client on a socket that is connected already.
     pub fn new(connection: Connection, mut options: ClientOptions) -> Result<Self> {
@@ -110,18 +119,37 @@ impl Client {
 
     /// Sends a request that gets no answer, and waits only until the socket has taken it. The
     /// handler sees it before any later request of this client. Its failure is only logged, there.
+    /// The connection of an init that is posted goes by [`Handle::LATEST`](crate::Handle::LATEST).
     pub fn post(&self, request: Request) -> Result<()> {
-        if request.label.op == Op::INIT {
-            return Err(Error::invalid("an init cannot be posted: its answer has the handle"));
-        }
+        self.start_post(request)?.wait_for(Duration::MAX).map(drop)
+    }
+
+    /// Starts [`post`](Self::post), and sends what the socket takes now.
+    pub fn start_post(&self, request: Request) -> Result<Sending> {
         let (mut state, fds) = self.admit(&request)?;
-        state.caller.post(request.handle, request.label.op, request.bytes, fds);
-        self.send_all(&mut state, &request)
+        let (handle, op) = (request.handle, request.label.op);
+        match request.shared {
+            Some(bytes) => state.caller.post_shared(handle, op, bytes.clone(), fds),
+            None => state.caller.post(handle, op, request.bytes, fds),
+        }
+        self.0.send(&mut state);
+        Ok(Sending { client: self.clone(), wait: self.wait_of(&request) })
     }
 
     /// Waits until the socket is connected and has taken every call so far.
     pub fn flush(&self) -> Result<()> {
-        self.send_all(&mut self.0.lock()?, &Request::init(&[]).named("a flush"))
+        let wait = self.wait_of(&Request::init(&[]).named("a flush"));
+        Sending { client: self.clone(), wait }.wait_for(Duration::MAX).map(drop)
+    }
+
+    /// Gives back the bytes of a long reply, so that the next can use their memory. Touching fresh
+    /// pages costs more than the socket does. The client keeps one such buffer, of at most 8 MiB.
+    pub fn recycle(&self, bytes: Vec<u8>) {
+        if RECYCLED.contains(&bytes.capacity())
+            && let Ok(mut state) = self.0.lock()
+        {
+            state.caller.decoder.recycle(bytes);
+        }
     }
 
     /// Closes the socket, and fails every call on it with `error`, now and later.
@@ -156,14 +184,6 @@ impl Client {
 
     fn wait_of(&self, request: &Request) -> Wait {
         Wait::new(request.label, request.timeout.unwrap_or(self.0.options.timeout), request.warns)
-    }
-
-    fn send_all(&self, state: &mut MutexGuard<State>, request: &Request) -> Result<()> {
-        let is_sent = |state: &mut State| {
-            let Socket::Open(connection) = &mut state.socket else { return None };
-            (state.caller.outbox.is_empty() && connection.flush() == Ok(true)).then_some(())
-        };
-        self.wait_of(request).run(&self.0, state, Duration::MAX, is_sent).map(drop)
     }
 
     /// Checks that a request can be sent, and copies its descriptors.
@@ -205,6 +225,18 @@ impl AsFd for Client {
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Client({})", self.0.options.peer)
+    }
+}
+
+impl Sending {
+    /// Waits for at most `patience`, and says whether the socket has taken every call so far.
+    pub fn wait_for(&mut self, patience: Duration) -> Result<bool> {
+        let is_sent = |state: &mut State| {
+            let Socket::Open(connection) = &mut state.socket else { return None };
+            (state.caller.outbox.is_empty() && connection.flush() == Ok(true)).then_some(())
+        };
+        let link = &*self.client.0;
+        Ok(self.wait.run(link, &mut link.lock()?, patience, is_sent)?.is_some())
     }
 }
 

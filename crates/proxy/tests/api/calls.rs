@@ -80,6 +80,31 @@ fn a_stale_or_foreign_handle_never_reaches_the_handler() {
 }
 
 #[test]
+fn a_call_follows_an_init_without_waiting_for_its_handle() {
+    let (_service, rig) = Rig::start(Socket::Tcp);
+    let (client, first) = rig.open();
+    client.post(Request::init(&[])).unwrap();
+    let second = client.call(bare(Handle::LATEST, ECHO)).unwrap().handle;
+    assert!(second != first && second != Handle::LATEST);
+    assert_echoes(&client, second);
+    client.post(Request::init(&[PANIC.0 as u8])).unwrap();
+    assert_fails(client.call(bare(Handle::LATEST, ECHO)), Cause::InvalidArgument, "not open");
+}
+
+#[test]
+fn a_recycled_buffer_holds_the_next_reply_of_its_size_and_nothing_of_the_last() {
+    let (_service, rig) = Rig::start(Socket::Unix);
+    let (client, handle) = rig.open();
+    let echo = |bytes: &[u8]| client.call(Request::new(handle, ECHO, bytes)).unwrap().bytes;
+    let used = echo(&[1; 300_000]);
+    let place = used.as_ptr();
+    client.recycle(used);
+    let (short, next) = (echo(&[2; 100_000]), echo(&[3; 200_000]));
+    assert!(short == [2; 100_000] && next == [3; 200_000]);
+    assert_eq!((next.as_ptr(), next.capacity()), (place, 300_000));
+}
+
+#[test]
 fn a_call_ends_at_its_deadline_and_is_polled_without_spinning() {
     let (_service, rig) = Rig::start(Socket::Tcp);
     let ((client, handle), started) = (rig.open(), Instant::now());

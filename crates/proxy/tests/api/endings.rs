@@ -6,7 +6,7 @@ fn a_close_waits_for_earlier_calls_and_then_for_the_release() {
     let (client, handle) = rig.open();
     let call = client.start(bare(handle, DEFER)).unwrap();
     let mut close = client.start(Request::close(handle)).unwrap();
-    assert_fails(client.call(bare(handle, ECHO)), Cause::InvalidArgument, "closed");
+    assert_fails(client.call(bare(handle, ECHO)), Cause::InvalidArgument, "not open");
     assert!(rig.releases.try_recv().is_err());
     rig.responder().reply("");
     call.wait().unwrap();

@@ -149,13 +149,21 @@ impl Dial {
     /// Like [`connect`](Self::connect), but gives `None` at the deadline, and can be called again.
     /// With [`Deadline::now`] it never blocks.
     pub fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
+        let mut connection = self.progress_unflushed(deadline)?;
+        connection.as_mut().map(Connection::flush).transpose()?;
+        Ok(connection)
+    }
+
+    /// Like [`progress`](Self::progress), for a caller that is about to write: the connection's
+    /// proof is still unsent, and shares a packet with the first message.
+    pub fn progress_unflushed(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
         deadline.check_cancel()?;
         let (mut events, mut has_slept) = (Vec::new(), false);
         loop {
             let now = Instant::now();
             for event in events.iter().map(Some).chain([None]) {
-                if let Some(mut connection) = self.advance(event, now)? {
-                    return connection.flush().map(|_| Some(connection));
+                if let Some(connection) = self.advance(event, now)? {
+                    return Ok(Some(connection));
                 }
             }
             if has_slept && deadline.has_passed(now) {

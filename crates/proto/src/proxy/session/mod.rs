@@ -29,6 +29,8 @@ pub struct Session<S, F> {
     base: u64,
     passes_fds: bool,
     last_id: u64,
+    /// What [`Handle::LATEST`] stands for.
+    latest: Handle,
     connections: HashMap<Handle, Connection<S>>,
     unfinished: HashMap<u64, Unfinished<F>>,
     /// The weight of the unfinished calls.
@@ -71,6 +73,7 @@ impl<S: Default, F> Session<S, F> {
             base,
             passes_fds,
             last_id: 0,
+            latest: Handle::LATEST,
             connections: HashMap::default(),
             unfinished: HashMap::default(),
             held: 0,
@@ -121,7 +124,10 @@ impl<S: Default, F> Session<S, F> {
             Kind::Call | Kind::Post => {
                 self.last_id = header.id;
                 if header.op == Op::INIT {
-                    header.handle = Handle(ticket);
+                    self.latest = Handle(ticket);
+                }
+                if header.op == Op::INIT || header.handle == Handle::LATEST {
+                    header.handle = self.latest;
                 }
                 match frame.body.and_then(|body| self.admit(&header).map(|()| body)) {
                     Err(refusal) => self.refuse(header, &refusal, host),
@@ -204,7 +210,7 @@ impl<S: Default, F> Session<S, F> {
         };
         if header.op != Op::INIT && !self.connections.get(&header.handle).is_some_and(is_open) {
             let handle = header.handle.0;
-            let text = format!("the handle {handle:#x} is closed, or was never this client's");
+            let text = format!("the handle {handle:#x} is not open, or was never this client's");
             Err(Refusal::new(Cause::InvalidArgument, text))
         } else if header.op == Op::CLOSE {
             Ok(())
