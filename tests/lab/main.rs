@@ -9,3 +9,4 @@ mod kit;
 mod named_nic;
 mod robustness;
 mod sockets;
+mod store;

@@ -21,8 +21,6 @@
 //! # Ok::<(), rankwire::Error>(())
 //! ```
 
-use std::time::Duration;
-
 pub use rankwire_proxy::*;
 
 use crate::{Group, Result, SocketType};
@@ -45,7 +43,8 @@ impl Group {
         if let Some(client) = proxies.get(&rank).filter(|client| client.failure().is_none()) {
             return Ok(client.clone());
         }
-        let client = self.client(rank, SocketType::PROXY)?;
+        let options = self.client_options(rank)?;
+        let client = Client::with_connector(self.dial(rank, SocketType::PROXY)?, options)?;
         proxies.insert(rank, client.clone());
         Ok(client)
     }
@@ -57,14 +56,12 @@ impl Group {
         })
     }
 
-    pub(crate) fn client(&self, rank: u32, socket_type: SocketType) -> Result<Client> {
-        let options = ClientOptions {
-            timeout: self.settings().timeout().unwrap_or(Duration::MAX),
-            cancel: self.settings().cancel().cloned(),
+    pub(crate) fn client_options(&self, rank: u32) -> Result<ClientOptions> {
+        Ok(ClientOptions {
             alarm: Some(self.alarm()?),
             local: self.party(self.rank())?,
             peer: self.party(rank)?,
-        };
-        Client::with_connector(self.dial(rank, socket_type)?, options)
+            ..self.settings().client_options()
+        })
     }
 }

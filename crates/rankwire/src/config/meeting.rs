@@ -65,6 +65,16 @@ impl Settings {
     /// Where a job of `nranks` meets. It fails if the job is known to span hosts and lacks a root or
     /// a key, with the flag that its launcher needs.
     pub fn meeting(&self, nranks: u32) -> Result<Meeting> {
+        self.meeting_for("join", nranks)
+    }
+
+    /// Where a store that has no group is served. Its clients need not be any launcher's ranks.
+    pub(crate) fn store_meeting(&self) -> Result<Meeting> {
+        self.meeting_for("store", 0)
+    }
+
+    /// Each `purpose` has its own key, and so its own derived ports and Unix names.
+    fn meeting_for(&self, purpose: &str, nranks: u32) -> Result<Meeting> {
         // A broken launcher variable matters only to callers that take their rank from it.
         let launch = self.launcher().ok().flatten();
         let launcher = launch.map(|launch| launch.launcher);
@@ -109,7 +119,7 @@ impl Settings {
         let user = || JobKey::from_identity(&format!("user {}", nix::unistd::geteuid()));
         let key = job_key
             .unwrap_or_else(user)
-            .derive(format!("join {launch_tag} {}", self.name).as_bytes());
+            .derive(format!("{purpose} {launch_tag} {}", self.name).as_bytes());
         let root = root.filter(|_| !keyless).map(|(target, given)| {
             let range = self.port_range().unwrap_or(DERIVED_PORTS);
             let ports =
@@ -135,6 +145,11 @@ impl RootAddress {
     pub(super) fn own_ip(&self) -> Option<IpAddr> {
         self.target.ip().filter(|&ip| !ip.is_unspecified() && holders(ip) == 1)
     }
+}
+
+/// A Unix name that only holders of `key` can work out.
+pub(crate) fn unix_name(key: &JobKey, label: &str) -> Vec<u8> {
+    format!("rankwire/{:032x}", u128::from_le_bytes(key.tag(label.as_bytes()))).into()
 }
 
 /// How often this host has `ip`. Only an fe80:: address can count twice, once for each link.

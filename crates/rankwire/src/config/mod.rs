@@ -25,6 +25,7 @@ use rankwire_socket::Cancel;
 
 pub use self::addresses::Addresses;
 pub use self::launcher::{Launch, Launcher};
+pub(crate) use self::meeting::unix_name;
 pub use self::meeting::{Meeting, RootAddress};
 pub use self::names::Setting;
 pub use self::settings::Settings;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rankwire_iface::{Family, Node, is_link_local};
 use rankwire_proto::{JobKey, Result, SocketType};
+use rankwire_proxy::ClientOptions;
 use rankwire_socket::{
     Bind, Credentials, Deadline, DialOptions, ListenOptions, Port, Retry, Target, Tuning,
 };
@@ -42,6 +43,12 @@ impl Settings {
             },
         };
         DialOptions { retry, tuning: self.tuning(), ..DialOptions::new(credentials, kind) }
+    }
+
+    /// The options of a proxy client, with the timeout and the cancel flag.
+    pub fn client_options(&self) -> ClientOptions {
+        let (timeout, cancel) = (self.timeout().unwrap_or(Duration::MAX), self.cancel().cloned());
+        ClientOptions { timeout, cancel, ..ClientOptions::default() }
     }
 
     /// The end of a wait that starts now, under the timeout and the cancel flag.

@@ -74,6 +74,17 @@ pub(crate) enum Patience {
     None,
 }
 
+impl Patience {
+    /// How much of it is left.
+    pub(crate) fn left(self) -> Duration {
+        match self {
+            Self::Full => Duration::MAX,
+            Self::Until(until) => until.saturating_duration_since(Instant::now()),
+            Self::None => Duration::ZERO,
+        }
+    }
+}
+
 impl Engine {
     pub(crate) fn settings(&self) -> &Settings {
         &self.settings

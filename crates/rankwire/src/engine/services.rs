@@ -29,7 +29,11 @@ pub(super) struct Services {
 }
 
 enum Ticket {
-    Dialling { deadline: Option<Instant> },
+    Dialling {
+        deadline: Option<Instant>,
+        /// Its owner is waiting, and will send the proof with its first message.
+        is_awaited: bool,
+    },
     Ended(Box<Result<Connection>>),
 }
 
@@ -47,8 +51,11 @@ impl Services {
     }
 
     pub(super) fn connected(&mut self, ticket: usize, result: Result<Connection>) {
+        let is_awaited = matches!(self.tickets[ticket], Ticket::Dialling { is_awaited: true, .. });
         let result = result.and_then(|mut connection| {
-            connection.flush()?;
+            if !is_awaited {
+                connection.flush()?;
+            }
             connection.deregister()?;
             Ok(connection)
         });
@@ -62,7 +69,7 @@ impl Services {
 
     fn dialling(&self) -> impl Iterator<Item = (usize, Option<Instant>)> {
         self.tickets.iter().filter_map(|(id, ticket)| match ticket {
-            Ticket::Dialling { deadline } => Some((id, *deadline)),
+            Ticket::Dialling { deadline, .. } => Some((id, *deadline)),
             Ticket::Ended(_) => None,
         })
     }
@@ -98,9 +105,16 @@ impl Core {
             .ok_or_else(|| Error::invalid(format!("there is no rank {rank}")))?;
         let deadline =
             self.venue.settings.timeout().and_then(|timeout| self.now.checked_add(timeout));
-        let ticket = self.services.tickets.insert(Ticket::Dialling { deadline });
+        let ticket = self.services.tickets.insert(Ticket::Dialling { deadline, is_awaited: false });
         self.start_dial(Purpose::Service(ticket), target, kind);
         Ok(ticket)
+    }
+
+    /// While this is set, the ticket's connection comes unflushed.
+    pub(crate) fn set_awaited(&mut self, ticket: usize, awaited: bool) {
+        if let Some(Ticket::Dialling { is_awaited, .. }) = self.services.tickets.get_mut(ticket) {
+            *is_awaited = awaited;
+        }
     }
 
     /// The connection, once its dial has ended. That spends the ticket.

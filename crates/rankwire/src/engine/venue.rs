@@ -10,7 +10,7 @@ use rankwire_socket::{
     ANY_ID, Bind, Connection, Credentials, DialOptions, ListenOptions, Port, Target,
 };
 
-use crate::config::{Addresses, RootAddress, Setting};
+use crate::config::{Addresses, RootAddress, Setting, unix_name};
 use crate::{Settings, UniqueId};
 
 pub(super) struct Venue {
@@ -72,21 +72,17 @@ impl Venue {
 
     /// The Unix name that the ranks of this host race for.
     pub(super) fn host_name(&self, counter: u32) -> Vec<u8> {
-        self.unix_name(&format!("host {counter} {}", self.label))
+        unix_name(&self.key, &format!("host {counter} {}", self.label))
     }
 
     /// The Unix name that one rank listens on.
     pub(super) fn rank_name(&self, id: PeerId) -> Vec<u8> {
-        self.unix_name(&format!("rank {}", u64::from(id)))
+        unix_name(&self.key, &format!("rank {}", u64::from(id)))
     }
 
     /// What tells this job from others in `rankwire status`.
     pub(super) fn job_tag(&self) -> u32 {
         u128::from_le_bytes(self.key.tag(b"status")) as u32
-    }
-
-    fn unix_name(&self, label: &str) -> Vec<u8> {
-        format!("rankwire/{:032x}", u128::from_le_bytes(self.key.tag(label.as_bytes()))).into()
     }
 
     /// The options of a listener for links and for any service's connections.

@@ -50,7 +50,8 @@ impl Group {
     /// Starts [`connect`](Self::connect).
     pub fn iconnect(&self, rank: u32, socket_type: SocketType) -> Result<Request<Connection>> {
         let mut ticket = self.dial(rank, socket_type)?;
-        Ok(Request::new(move |patience| ticket.advance(patience)))
+        let dial = Request::new(move |patience| ticket.advance(patience));
+        Ok(dial.map(|mut connection| connection.flush().map(|_| connection)))
     }
 
     /// Gives `sink` every connection of `socket_type` that any rank of the join opens to this one,
@@ -92,12 +93,14 @@ impl Group {
 impl Ticket {
     fn advance(&mut self, patience: Patience) -> Result<Option<Connection>> {
         let number = self.number.ok_or_else(|| Error::invalid("this dial is over"))?;
-        let result =
-            self.engine.lock()?.wait(patience, |core| match core.take_connection(number) {
-                Some(result) => self.number.take().map(|_| result),
-                None => core.node.failure(self.group).cloned().map(Err),
-            })?;
-        result.transpose()
+        let mut locked = self.engine.lock()?;
+        locked.set_awaited(number, true);
+        let result = locked.wait(patience, |core| match core.take_connection(number) {
+            Some(result) => self.number.take().map(|_| result),
+            None => core.node.failure(self.group).cloned().map(Err),
+        });
+        self.number.into_iter().for_each(|number| locked.set_awaited(number, false));
+        result?.transpose()
     }
 }
 

@@ -6,18 +6,15 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use rankwire_proto::error::Phase;
 use rankwire_proto::judge::seconds;
-use rankwire_proxy::{Pending, Request as ProxyRequest};
+use rankwire_proxy::{Handle, Request as ProxyRequest, Sending};
 
 use super::Store;
 use super::table::{check_entry, quoted};
 use super::wire::{Command, DONE, FIRST_FIELD, GIVEN_UP, Packet};
-use crate::engine::Patience;
 use crate::{Cause, Error, Request, Result};
 
 /// How long the server has to answer at all, however short the timeout.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
-/// A longer write is waited for, since it may not fit in the socket.
-const LONGEST_POST: usize = 32 << 10;
 
 /// Whether `error` says that a store, which works, did not get what a call waited for in time.
 pub fn is_timeout(error: &Error) -> bool {
@@ -54,7 +51,7 @@ struct Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        // It is queued even if this wait fails, unless the store is gone.
+        // This fails only if the store is gone.
         let _ = self.store.tell(self.verdict, self.tag);
     }
 }
@@ -69,50 +66,9 @@ impl Store {
         read: fn(Answer) -> T,
     ) -> Result<Request<T>> {
         let tag = self.shared.last_tag.fetch_add(1, Relaxed);
-        self.send(command, tag, &Packet::encode(tag, number, fields).into(), read)
-    }
-
-    /// Sends keys and values. A short write is not waited for.
-    pub(super) fn write<K: AsRef<[u8]>, V: AsRef<[u8]>>(
-        &self,
-        command: Command,
-        entries: &[(K, V)],
-    ) -> Result<Request<()>> {
-        let entries = entries.iter().map(|(key, value)| [key.as_ref(), value.as_ref()]);
-        entries.clone().try_for_each(|[key, value]| check_entry(key, value.len()))?;
-        let bytes: Bytes = Packet::encode(0, 0, entries.flatten()).into();
-        if bytes.len() > LONGEST_POST {
-            return self.send(command, 0, &bytes, |_| ());
-        }
-        self.post(command, &bytes)?;
-        self.shared.posted.fetch_add(1, SeqCst);
-        Ok(Request::new(|_| Ok(Some(()))))
-    }
-
-    fn tell(&self, command: Command, tag: u64) -> Result<()> {
-        self.post(command, &Packet::encode(tag, 0, None::<&[u8]>).into())
-    }
-
-    fn post(&self, command: Command, bytes: &Bytes) -> Result<()> {
-        self.shared.client.post(self.request(command, bytes))
-    }
-
-    fn request<'a>(&self, command: Command, bytes: &'a Bytes) -> ProxyRequest<'a> {
-        let request = ProxyRequest::sharing(self.shared.handle, command.op(), bytes);
-        let request = request.named(command.name());
-        let request = if command.waits() { request.without_warnings() } else { request };
-        request.with_timeout(self.timeout.saturating_add(ANSWER_TIME))
-    }
-
-    fn send<T: 'static>(
-        &self,
-        command: Command,
-        tag: u64,
-        bytes: &Bytes,
-        read: fn(Answer) -> T,
-    ) -> Result<Request<T>> {
+        let bytes = Packet::encode(tag, number, fields).into();
         let posted = self.shared.posted.load(SeqCst);
-        let mut pending = self.shared.client.start(self.request(command, bytes))?;
+        let mut pending = self.shared.client.start(self.request(command, &bytes))?;
         // The server ends a wait, so that an item that is already on its way is never lost.
         let mut gives_up = Instant::now().checked_add(self.timeout).filter(|_| command.waits());
         let store = self.clone();
@@ -122,7 +78,7 @@ impl Store {
             let mut reply = None;
             if let Some(at) = gives_up {
                 let until_then = at.saturating_duration_since(Instant::now());
-                reply = pending.wait_for(left_of(patience).min(until_then))?;
+                reply = pending.wait_for(patience.left().min(until_then))?;
                 if reply.is_none() {
                     if Instant::now() < at {
                         return Ok(None);
@@ -131,13 +87,43 @@ impl Store {
                     store.tell(Command::GiveUp, tag)?;
                 }
             }
-            let reply = reply.map_or_else(|| advance(&mut pending, patience), |it| Ok(Some(it)))?;
+            let reply =
+                reply.map_or_else(|| pending.wait_for(patience.left()), |it| Ok(Some(it)))?;
             let Some(reply) = reply else { return Ok(None) };
             store.shared.confirmed.fetch_max(posted, SeqCst);
             let answer = store.judge(command, reply.bytes)?;
             loan.iter_mut().for_each(|loan| loan.verdict = Command::Keep);
             Ok(Some(read(answer)))
         }))
+    }
+
+    /// Sends keys and values. That ends once the socket has taken them.
+    pub(super) fn write<K: AsRef<[u8]>, V: AsRef<[u8]>>(
+        &self,
+        command: Command,
+        entries: &[(K, V)],
+    ) -> Result<Request<()>> {
+        let entries = entries.iter().map(|(key, value)| [key.as_ref(), value.as_ref()]);
+        entries.clone().try_for_each(|[key, value]| check_entry(key, value.len()))?;
+        let mut sending = self.post(command, &Packet::encode(0, 0, entries.flatten()).into())?;
+        self.shared.posted.fetch_add(1, SeqCst);
+        Ok(Request::new(move |patience| Ok(sending.wait_for(patience.left())?.then_some(()))))
+    }
+
+    /// What the socket does not take now goes with the next wait.
+    fn tell(&self, command: Command, tag: u64) -> Result<()> {
+        self.post(command, &Packet::encode(tag, 0, None::<&[u8]>).into()).map(drop)
+    }
+
+    fn post(&self, command: Command, bytes: &Bytes) -> Result<Sending> {
+        self.shared.client.start_post(self.request(command, bytes))
+    }
+
+    fn request<'a>(&self, command: Command, bytes: &'a Bytes) -> ProxyRequest<'a> {
+        let request = ProxyRequest::sharing(Handle::LATEST, command.op(), bytes);
+        let request = request.named(command.name());
+        let request = if command.waits() { request.without_warnings() } else { request };
+        request.with_timeout(self.timeout.saturating_add(ANSWER_TIME))
     }
 
     fn judge(&self, command: Command, reply: Vec<u8>) -> Result<Answer> {
@@ -168,23 +154,8 @@ impl Store {
         let summary = format!("{me} timed out after {waited} waiting in the store for {awaited}");
         let mut error = Error::new(Cause::PeerStalled, summary)
             .with_note("the store itself answers")
-            .with_likely("the rank that should write that is slow, stuck, or uses another key");
+            .with_likely("the process that should write that is slow, stuck, or uses another key");
         error.evidence.elapsed = Some(self.timeout);
         error
-    }
-}
-
-pub(super) fn advance(
-    pending: &mut Pending,
-    patience: Patience,
-) -> Result<Option<rankwire_proxy::Reply>> {
-    pending.wait_for(left_of(patience))
-}
-
-fn left_of(patience: Patience) -> Duration {
-    match patience {
-        Patience::Full => Duration::MAX,
-        Patience::Until(until) => until.saturating_duration_since(Instant::now()),
-        Patience::None => Duration::ZERO,
     }
 }

@@ -1,4 +1,4 @@
-//! A key-value store for the ranks of a group, with the semantics of PyTorch's `Store`.
+//! A key-value store, for the ranks of a group or at an address, with the semantics of PyTorch's `Store`.
 //!
 //! ```
 //! # use rankwire::{Config, Group, UniqueId};
@@ -11,8 +11,10 @@
 //! # Ok::<(), rankwire::Error>(())
 //! ```
 
+mod address;
 mod calls;
 mod exchange;
+mod open;
 mod server;
 mod table;
 mod waits;
@@ -24,12 +26,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rankwire_proto::error::Party;
-use rankwire_proxy::{Client, Handle, Request as ProxyRequest, Service, ServiceThread};
+use rankwire_proxy::{Client, ServiceThread};
 
 pub use self::exchange::is_timeout;
-use self::server::Server;
 use self::wire::Command;
-use crate::{Cause, Error, Group, Request, Result};
+use crate::{Cause, Error, Request, Result};
 
 /// The most bytes in a key.
 pub const MAX_KEY: usize = 64 << 10;
@@ -38,13 +39,13 @@ pub const MAX_VALUE: usize = 32 << 20;
 /// The most bytes that a store holds in all.
 pub const MAX_TOTAL: u64 = 8 << 30;
 
-/// A rank's way to a store, which rank 0 of its group serves.
+/// A client of a store. In the process that serves the store, it also keeps that going.
 ///
 /// Any thread may make any call, and one that waits holds up no other. Clones share one socket, and
 /// each has its own timeout. A method that starts with `i` starts the call and returns a [`Request`].
 ///
-/// As with `TCPStore`, a short `set`, `multi_set`, `append` or `queue_push` returns once it is sent.
-/// This rank's later calls see it, and so does any rank that waits for the key.
+/// As with `TCPStore`, `set`, `multi_set`, `append` and `queue_push` return once they are sent.
+/// This client's later calls see the write, and so does any client that waits for the key.
 #[derive(Clone, Debug)]
 pub struct Store {
     shared: Arc<Shared>,
@@ -54,7 +55,6 @@ pub struct Store {
 #[derive(Debug)]
 struct Shared {
     client: Client,
-    handle: Handle,
     last_tag: AtomicU64,
     /// How many writes were not waited for, and how many of those a later answer has shown to have arrived.
     posted: AtomicU64,
@@ -64,41 +64,6 @@ struct Shared {
 }
 
 impl Store {
-    /// Opens a new, empty store. Every rank of `group` does so, and each waits only for rank 0.
-    /// The n-th store that one rank opens on a group is the n-th of every other.
-    ///
-    /// Its timeout starts as the group's, and a failure of the group fails its calls.
-    pub fn open(group: &Group) -> Result<Self> {
-        Self::iopen(group)?.wait()
-    }
-
-    /// Starts [`open`](Self::open).
-    pub fn iopen(group: &Group) -> Result<Request<Self>> {
-        let socket_type = group.next_private_type();
-        let mut service = None;
-        if group.rank() == 0 {
-            let started = service.insert(Service::new(Server::new(group.size()))?.spawn()?);
-            group.serve(socket_type, started.control())?;
-        }
-        let (client, local) = (group.client(0, socket_type)?, group.party(group.rank())?);
-        let mut init = client.start(ProxyRequest::init(&[]).named("opening the store"))?;
-        let timeout = group.settings().timeout().unwrap_or(Duration::MAX);
-        Ok(Request::new(move |patience| exchange::advance(&mut init, patience)).map(move |reply| {
-            let ((last_tag, posted, confirmed), service) =
-                (Default::default(), Mutex::new(service));
-            let shared = Shared {
-                client,
-                handle: reply.handle,
-                last_tag,
-                posted,
-                confirmed,
-                local,
-                service,
-            };
-            Ok(Self { shared: Arc::new(shared), timeout })
-        }))
-    }
-
     /// How long a call waits for keys. [`Duration::MAX`] means for ever.
     pub fn timeout(&self) -> Duration {
         self.timeout
@@ -110,10 +75,15 @@ impl Store {
         Self { shared: self.shared.clone(), timeout }
     }
 
-    /// Closes the store for all clones. It fails unless all of this rank's writes are known to have arrived.
+    /// Gives back a value that has been copied or used, so that the next long one can have its memory.
+    pub fn recycle(&self, value: Vec<u8>) {
+        self.shared.client.recycle(value);
+    }
+
+    /// Closes the store for all clones. It fails unless all of this client's writes are known to have arrived.
     ///
-    /// Rank 0 first goes on serving until every other rank has closed or dropped the store, for at
-    /// most `linger`. Dropping the last clone closes it with no wait.
+    /// The server first goes on for at most `linger`, until every other rank of its group, or every
+    /// client that it has heard from, has left. Dropping the last clone closes it with no wait.
     pub fn close(&self, linger: Duration) -> Result<()> {
         self.iclose(linger).wait()
     }
@@ -139,7 +109,7 @@ impl Store {
                 Some(error) if error.cause == Cause::LimitExceeded => Err(error),
                 Some(error) if is_in_doubt => {
                     Err(error
-                        .with_note("this rank's last writes to the store may not have arrived"))
+                        .with_note("this client's last writes to the store may not have arrived"))
                 }
                 _ => Ok(Some(())),
             }

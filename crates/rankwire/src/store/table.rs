@@ -54,14 +54,19 @@ impl Table {
     }
 
     pub(super) fn set(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        self.set_reply(key, Packet::encode(DONE, 0, [value]).into_boxed_slice().into())
+    }
+
+    /// Sets a key to the value that `reply` gives.
+    pub(super) fn set_reply(&mut self, key: &[u8], reply: Bytes) -> Result<()> {
+        let value = &reply[FIRST_FIELD..];
         check_entry(key, value.len())?;
-        let reply = || Packet::encode(DONE, 0, [value]).into_boxed_slice().into();
         if let Some(old) = self.values.get_mut(key) {
             self.room.change(old.len() - FIRST_FIELD, value.len())?;
-            *old = reply();
+            *old = reply;
         } else {
             self.room.change(0, cost(key, value))?;
-            self.values.insert(key.into(), reply());
+            self.values.insert(key.into(), reply);
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The store's requests and replies: two numbers, then byte strings.
 
+use bytes::Bytes;
 use rankwire_proxy::Op;
 
 macro_rules! commands {
@@ -94,6 +95,14 @@ impl<'a> Packet<'a> {
             bytes.extend_from_slice(field.as_ref());
         }
         bytes
+    }
+
+    /// Turns a request whose last string has `len` bytes into the reply that gives them, in place.
+    pub(super) fn reply_with_last(mut request: Vec<u8>, len: usize) -> Bytes {
+        let start = request.len() - len - FIRST_FIELD;
+        let numbers = Self::encode(DONE, 0, None::<&[u8]>);
+        request[start..][..numbers.len()].copy_from_slice(&numbers);
+        Bytes::from(request.into_boxed_slice()).slice(start..)
     }
 
     /// Adds bytes to the only string of a packet.

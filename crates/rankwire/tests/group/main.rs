@@ -6,6 +6,7 @@ mod calls;
 mod closing;
 mod endings;
 mod proxy;
+mod served_store;
 mod store;
 mod subgroups;
 mod threads;

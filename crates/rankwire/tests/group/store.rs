@@ -128,6 +128,47 @@ fn what_is_past_a_limit_is_refused() {
 }
 
 #[test]
+fn long_values_are_set_replaced_and_appended_to() {
+    alone(|store| {
+        let longest_key = pattern(9, MAX_KEY);
+        for (seed, len) in (0..).zip([MAX_KEY, MAX_KEY + 1, 3 << 20, 5, 200_000]) {
+            for key in [&b""[..], &longest_key] {
+                let value = pattern(seed, len);
+                store.set(key, &value).unwrap();
+                assert!(store.get(key).unwrap() == value);
+                store.append(key, "end").unwrap();
+                let longer = store.get(key).unwrap();
+                assert!(longer.strip_suffix(b"end") == Some(&value));
+                store.recycle(longer);
+            }
+        }
+        let [a, b] = [1, 2].map(|seed| pattern(seed, 100_000));
+        let mut get = store.imulti_get(&["a", "b"]).unwrap();
+        store.multi_set(&[("a", &b), ("c", &b)]).unwrap();
+        store.set("a", &a).unwrap();
+        store.set("b", &b).unwrap();
+        assert!(get.wait().unwrap() == [a, b]);
+    });
+}
+
+#[test]
+fn a_write_that_the_socket_cannot_take_starts_at_once_and_arrives_though_dropped() {
+    job(2, |group| {
+        let value = pattern(1, 8 << 20);
+        if group.rank() == 0 {
+            group.barrier().unwrap();
+            let store = Store::open(&group).unwrap();
+            assert!(store.get("long").unwrap() == value);
+            return store.close(LINGER).unwrap();
+        }
+        let store = Store::open(&group).unwrap();
+        assert_eq!(store.iset("long", &value).unwrap().test(), Ok(None));
+        group.barrier().unwrap();
+        store.close(LINGER).unwrap();
+    });
+}
+
+#[test]
 fn a_wait_ends_when_rank_zero_closes_the_store() {
     job(2, |group| {
         let store = Store::open(&group).unwrap();

@@ -3,22 +3,23 @@
 use bytes::Bytes;
 use rankwire_proxy::{Call, Handler, HandlerError, MAX_MESSAGE, Op, Release, Step};
 
-use super::MAX_TOTAL;
 use super::table::Table;
 use super::waits::{Name, Need, Wait, Waits};
 use super::wire::{Command, DONE, FAILED, GIVEN_UP, Packet};
+use super::{MAX_KEY, MAX_TOTAL};
 use crate::{Cause, Error, Result};
 
 /// How many missing keys a wait that is given up names.
 const KEYS_NAMED: usize = 8;
-/// No other wait has this need, so any key can stand for the ranks that have left.
+/// No other wait has this need, so any key can stand for the clients that have left.
 const ALL_LEFT: (Need, &[u8]) = (Need::Count(i64::MIN), b"");
 
 pub(super) struct Server {
     table: Table,
     waits: Waits,
-    /// How many ranks other than the serving one have yet to close the store.
-    others: u32,
+    /// How many clients are known to be on their way, and how many are here, the server's own included.
+    expected: u32,
+    present: u32,
 }
 
 #[derive(Default)]
@@ -39,6 +40,7 @@ impl Handler for Server {
     fn call(&mut self, caller: &mut Caller, call: &mut Call) -> Result<Step, HandlerError> {
         if call.op() == Op::INIT {
             caller.handle = call.handle().0;
+            (self.expected, self.present) = (self.expected.saturating_sub(1), self.present + 1);
             return Ok(Step::done(Vec::new()));
         }
         let request = Command::of(call.op()).zip(Packet::decode(call.bytes()));
@@ -49,7 +51,11 @@ impl Handler for Server {
             let summary = format!("an earlier write was refused: {}", error.summary);
             return Ok(Step::done(failure(&Error::new(error.cause, summary))));
         }
-        Ok(match self.run(command, name, packet) {
+        let outcome = match long_entry(command, &packet) {
+            Some((key, len)) => self.set_in_place(&key, len, call.take_bytes()),
+            None => self.run(command, name, packet),
+        };
+        Ok(match outcome {
             Ok(Outcome::Reply(reply)) => Step::done(reply),
             Ok(Outcome::Wait(need, keys)) => {
                 let (call_id, request, responder) =
@@ -71,23 +77,25 @@ impl Handler for Server {
         let names: Vec<_> = self.waits.of(caller.handle).map(|wait| wait.name).collect();
         names.into_iter().for_each(|name| drop(self.waits.remove(name)));
         self.table.keep_all(caller.handle);
-        self.others = self.others.saturating_sub(1);
+        self.present -= 1;
         let (need, key) = ALL_LEFT;
-        while let Some(wait) =
-            (self.others == 0).then(|| self.waits.meet(key, need, need)).flatten()
-        {
+        while let Some(wait) = self.is_alone().then(|| self.waits.meet(key, need, need)).flatten() {
             wait.responder.reply(number(0));
         }
     }
 }
 
 impl Server {
-    pub(super) fn new(nranks: u32) -> Self {
-        Self { table: Table::new(MAX_TOTAL), waits: Waits::default(), others: nranks - 1 }
+    pub(super) fn new(expected: u32) -> Self {
+        Self { table: Table::new(MAX_TOTAL), waits: Waits::default(), expected, present: 0 }
+    }
+
+    fn is_alone(&self) -> bool {
+        self.expected == 0 && self.present <= 1
     }
 
     fn run(&mut self, command: Command, name: Name, packet: Packet) -> Result<Outcome> {
-        let (all, mut rest) = (packet.fields.clone(), packet.fields);
+        let (all, mut rest, is_alone) = (packet.fields.clone(), packet.fields, self.is_alone());
         let (key, table) = (rest.take_one(), &mut self.table);
         let wait_for = |need, key: &[u8]| Ok(Outcome::Wait(need, vec![key.into()]));
         let reply = match command {
@@ -153,10 +161,16 @@ impl Server {
             Command::Pop if table.queue_len(key) == 0 => return wait_for(Need::Item, key),
             Command::Pop | Command::TryPop => Packet::encode(DONE, 0, table.pop(key, name)),
             Command::QueueLen => number(table.queue_len(key) as i64),
-            Command::Linger if self.others > 0 => return wait_for(ALL_LEFT.0, ALL_LEFT.1),
+            Command::Linger if !is_alone => return wait_for(ALL_LEFT.0, ALL_LEFT.1),
             Command::Linger => number(0),
         };
         Ok(Outcome::Reply(reply.into()))
+    }
+
+    fn set_in_place(&mut self, key: &[u8], len: usize, request: Vec<u8>) -> Result<Outcome> {
+        self.table.set_reply(key, Packet::reply_with_last(request, len))?;
+        self.wake(key);
+        Ok(Outcome::Reply(number(0).into()))
     }
 
     /// Ends the waits that a write to `key` completes.
@@ -201,6 +215,14 @@ impl Server {
     }
 }
 
+/// The key and the value's length, if this sets one value that is worth keeping in its request.
+/// The key stays there too, so the value must be the longer.
+fn long_entry(command: Command, packet: &Packet) -> Option<(Vec<u8>, usize)> {
+    let mut fields = packet.fields.clone();
+    let (key, len) = (fields.next()?, fields.next()?.len());
+    (command == Command::Set && len > MAX_KEY && fields.next().is_none()).then(|| (key.into(), len))
+}
+
 fn number(number: i64) -> Vec<u8> {
     Packet::encode(DONE, number, None::<&[u8]>)
 }
@@ -218,3 +240,6 @@ fn list<'a>(fields: impl Iterator<Item = &'a [u8]> + Clone) -> Result<Vec<u8>> {
 fn failure(error: &Error) -> Vec<u8> {
     Packet::encode(FAILED, error.cause.code().into(), [&error.summary])
 }
+
+#[cfg(test)]
+mod tests;
