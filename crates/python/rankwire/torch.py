@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Self, TypeVar, Unpack
 from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.distributed import constants, distributed_c10d
 from . import _native
 from ._autoload import register
 from ._diagnosis import Error, abort_reason
+from ._options import Options
 
 __all__ = ["Store", "StoreError", "rendezvous"]
 
@@ -43,7 +44,7 @@ def _raises_store_error(call: Callable[_Arguments, _Result]) -> Callable[_Argume
 
 
 class Store(dist.Store):
-    """A store that the group's rank 0 serves. Every rank makes one, and it takes the group over.
+    """A store for the ranks of a group, or from `serve` and `connect` for any processes.
 
     PyTorch's C++ side does not keep it alive: hold a reference for as long as a process group uses it.
     """
@@ -53,9 +54,26 @@ class Store(dist.Store):
 
     @_raises_store_error
     def __init__(self, group: _native.Group) -> None:
+        """A store that the group's rank 0 serves. Every rank makes one, and it takes the group over."""
+        self._start(_native.Store(group), group, [])
+
+    @classmethod
+    @_raises_store_error
+    def serve(cls, **options: Unpack[Options]) -> Self:
+        """Serves a new store at `root`, as `TCPStore(is_master=True)` does, to whoever has the job's key."""
+        return cls.__new__(cls)._start(_native.Store.serve(**options), None, [])
+
+    @classmethod
+    @_raises_store_error
+    def connect(cls, **options: Unpack[Options]) -> Self:
+        """Connects to the store that is served at `root`, or will be within the timeout."""
+        return cls.__new__(cls)._start(_native.Store.connect(**options), None, [])
+
+    def _start(self, store: _native.Store, group: _native.Group | None, clones: list["Store"]) -> Self:
         super().__init__()
-        self._store, self._group = _native.Store(group), group
-        self._clones: list[Store] = []
+        self._store, self._group, self._clones = store, group, clones
+        self.set_timeout(store.timeout)
+        return self
 
     @_raises_store_error
     def set(self, key: _Text, value: _Text) -> None:
@@ -132,17 +150,15 @@ class Store(dist.Store):
 
     def clone(self) -> "Store":
         """The same store, with a timeout of its own. Threads need no clone."""
-        clone = Store.__new__(Store)
-        dist.Store.__init__(clone)
-        clone._store, clone._group, clone._clones = self._store, self._group, self._clones
+        clone = Store.__new__(Store)._start(self._store, self._group, self._clones)
         clone.set_timeout(self.timeout)
         self._clones.append(clone)
         return clone
 
     @_raises_store_error
     def close(self, linger: timedelta = _LINGER) -> None:
-        """Closes the store and its group. Rank 0 first serves until the others have closed, for at most `linger`."""
-        with self._group:
+        """Closes the store and its group. The server first waits for its clients to close, for at most `linger`."""
+        with self._group or contextlib.nullcontext():
             self._store.close(linger)
 
 
@@ -201,7 +217,7 @@ def _close_stores() -> None:
     reason = uncaught and abort_reason(uncaught)
     for store, _ in reversed(_open_stores):
         with contextlib.suppress(Error):
-            if reason:
+            if reason and store._group:
                 store._group.abort(reason)
             store.close(timedelta() if reason else _LINGER)
 

@@ -7,7 +7,9 @@
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use rankwire::log::{self, Level};
 
 /// While the interpreter is kept busy, records past this many are counted and dropped.
@@ -37,7 +39,7 @@ pub(crate) fn start(py: Python<'_>) -> PyResult<()> {
         log::set_sink(Some(Box::new(|level, text| mailbox().post(number(level), text.into()))));
         log::enable();
     });
-    let lowest: i32 = module(py)?.call_method0("lowest_level")?.extract()?;
+    let lowest: i32 = module(py)?.call_method0(intern!(py, "lowest_level"))?.extract()?;
     let levels = [Level::Trace, Level::Debug, Level::Info, Level::Warn];
     log::set_default_level(
         levels.into_iter().find(|&level| number(level) >= lowest).unwrap_or(Level::Error),
@@ -110,8 +112,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("rankwire._logging")
+fn module(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    Ok(MODULE.get_or_try_init(py, || py.import("rankwire._logging").map(Bound::unbind))?.bind(py))
 }
 
 /// The number that `logging` has for `level`.

@@ -7,9 +7,13 @@ use pyo3::types::{PyBytes, PyList};
 use rankwire::Error;
 
 use crate::arguments::Text;
+use crate::config::{Options, config};
 use crate::error::Outcome;
 use crate::group::Group;
 use crate::wait::wait;
+
+/// A century. PyTorch cannot hold every timeout that we can.
+const LONGEST_TIMEOUT: Duration = Duration::from_hours(100 * 365 * 24);
 
 /// The calls of `torch.distributed.Store`. Those that wait take the store's timeout.
 #[pyclass(frozen, module = "rankwire._native")]
@@ -22,6 +26,26 @@ impl Store {
         wait(py, || rankwire::store::Store::iopen(&group.inner)).map(Self)
     }
 
+    #[staticmethod]
+    #[pyo3(signature = (**options))]
+    fn serve(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
+        let config = config(py, options)?;
+        wait(py, || rankwire::store::Store::iserve(&config)).map(Self)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (**options))]
+    fn connect(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
+        let config = config(py, options)?;
+        wait(py, || rankwire::store::Store::iconnect(&config)).map(Self)
+    }
+
+    /// To PyTorch, a timeout of zero is no limit.
+    #[getter]
+    fn timeout(&self) -> Duration {
+        Some(self.0.timeout()).filter(|&timeout| timeout <= LONGEST_TIMEOUT).unwrap_or_default()
+    }
+
     fn set(&self, py: Python<'_>, key: Text, value: Text) -> Outcome<()> {
         wait(py, || self.0.iset(&key, &value))
     }
@@ -32,7 +56,7 @@ impl Store {
         key: Text,
         timeout: Duration,
     ) -> Outcome<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, &wait(py, || self.within(timeout).iget(&key))?))
+        Ok(self.bytes(py, wait(py, || self.within(timeout).iget(&key))?))
     }
 
     fn add(&self, py: Python<'_>, key: Text, amount: i64) -> Outcome<i64> {
@@ -46,7 +70,7 @@ impl Store {
         expected: Text,
         desired: Text,
     ) -> Outcome<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, &wait(py, || self.0.icompare_set(&key, &expected, &desired))?))
+        Ok(self.bytes(py, wait(py, || self.0.icompare_set(&key, &expected, &desired))?))
     }
 
     fn append(&self, py: Python<'_>, key: Text, value: Text) -> Outcome<()> {
@@ -110,7 +134,7 @@ impl Store {
             Some(timeout) => Some(wait(py, || self.within(timeout).iqueue_pop(&key))?),
             None => wait(py, || self.0.iqueue_try_pop(&key))?,
         };
-        Ok(item.map(|item| PyBytes::new(py, &item)))
+        Ok(item.map(|item| self.bytes(py, item)))
     }
 
     fn queue_len(&self, py: Python<'_>, key: Text) -> Outcome<u64> {
@@ -123,6 +147,12 @@ impl Store {
 }
 
 impl Store {
+    fn bytes<'py>(&self, py: Python<'py>, value: Vec<u8>) -> Bound<'py, PyBytes> {
+        let bytes = PyBytes::new(py, &value);
+        self.0.recycle(value);
+        bytes
+    }
+
     /// To PyTorch, a timeout of zero is no limit.
     fn within(&self, timeout: Duration) -> rankwire::store::Store {
         self.0.with_timeout(if timeout.is_zero() { Duration::MAX } else { timeout })

@@ -1,6 +1,7 @@
 """The store, as PyTorch's Python and C++ see it."""
 
 import gc
+import math
 import os
 import random
 import signal
@@ -8,15 +9,16 @@ import time
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import rankwire
-import rankwire.torch
+from rankwire.torch import Store
 
 BRIEF = timedelta(milliseconds=5)
 KEYS = ["a", "b", "counter", "", "a/b", "ключ"]
 QUEUES = ["queue", "other queue"]
-VALUES = ["", "0", "7", "-12", "text", "ü", b"\x00\xff", b"x" * 70_000]
+VALUES = ["", "0", "7", "-12", "text", "ü", b"\x00\xff", b"x" * 70_000, b"y" * 200_000]
 NUMBERS = ["0", "7", "-12", "1099511627776"]
 
 
@@ -27,12 +29,18 @@ def stores(threads):
 
     def make(size):
         id = rankwire.unique_id()
-        made.extend(threads(size, lambda rank: rankwire.torch.Store(rankwire.Group.from_id(id, rank, size))))
+        made.extend(threads(size, lambda rank: Store(rankwire.Group.from_id(id, rank, size))))
         return made[-size:]
 
     yield make
     for store in reversed(made):
         store.close()
+
+
+@pytest.fixture
+def address(free_port):
+    """The options with which a store is served on loopback."""
+    return {"root": f"127.0.0.1:{free_port()}", "job_key": os.urandom(16).hex()}
 
 
 def random_call(rng, reaches_everything):
@@ -80,12 +88,13 @@ def answer(store, method, *args):
 
 
 @pytest.mark.parametrize("through_cpp", [False, True])
-@pytest.mark.parametrize("seed", range(3))
-def test_the_answers_are_those_of_tcpstore(stores, seed, through_cpp):
+@pytest.mark.parametrize(("seed", "has_group"), [(0, True), (1, True), (2, True), (3, False)])
+def test_the_answers_are_those_of_tcpstore(stores, address, seed, has_group, through_cpp):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    real, ours = [server, dist.TCPStore("127.0.0.1", server.port)], stores(2)
+    real = [server, dist.TCPStore("127.0.0.1", server.port)]
+    ours = held = stores(2) if has_group else [Store.serve(**address), Store.connect(**address)]
     if through_cpp:
-        real, ours = ([dist.PrefixStore("prefix", store) for store in each] for each in (real, ours))
+        real, ours = ([dist.PrefixStore("prefix", store) for store in each] for each in (real, held))
     rng, seen = random.Random(seed), set()
     for step in range(500):
         rank, (method, *args) = rng.randrange(2), random_call(rng, not through_cpp)
@@ -227,3 +236,39 @@ def test_a_rank_that_raises_is_named_to_those_that_wait(script, monkeypatch):
         store.get("its address")
     assert (caught.value.cause, caught.value.ranks) == ("aborted", [1])
     failing.finish(1)
+
+
+def test_a_served_store_outlives_a_client_that_is_killed(script, address):
+    store = Store.serve(**address)
+    code = """
+from rankwire.torch import Store
+store = Store.connect(root=sys.argv[1], job_key=sys.argv[2])
+store.set("last", "words")
+store.get("never")
+"""
+    client = script(code, *address.values())
+    assert store.get("last") == b"words"
+    client.kill()
+    client.finish(-signal.SIGKILL)
+    assert Store.connect(**address).add("after", 1) == 1
+    store.close()
+
+
+def test_gloo_runs_on_a_served_store(threads, address):
+    def rank(number):
+        store = (Store.connect if number else Store.serve)(**address)
+        gloo, tensor = dist.ProcessGroupGloo(store, number, 3), torch.tensor([number + 1])
+        gloo.allreduce([tensor]).wait()
+        store.close()
+        return tensor.item()
+
+    assert threads(3, rank) == [6] * 3
+
+
+def test_a_store_takes_its_timeout_from_the_settings(address):
+    with pytest.raises(dist.DistStoreError, match=address["root"]) as caught:
+        Store.connect(**address, timeout=0.1)
+    assert caught.value.cause == "refused"
+    server = Store.serve(**address)
+    timeouts = [Store.connect(**address, timeout=seconds).timeout for seconds in (7, math.inf)]
+    assert [server.timeout, *timeouts] == [timedelta(seconds=30), timedelta(seconds=7), timedelta()]
