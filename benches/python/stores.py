@@ -1,32 +1,41 @@
 """Times rankwire's store and PyTorch's TCPStore for `benches/run tcpstore`, and prints the medians as JSON.
 
-The arguments are the address of the first host, and each host's network namespace. Every client is a process, forked
-once PyTorch is imported. WAYS says what is on the clock as they meet.
+The arguments are the address of the first host, the port of a bare barrier there, and each host's network namespace.
+Every client is a process, forked once PyTorch is imported.
 """
 
 import functools
 import json
 import multiprocessing
 import os
+import random
+import socket
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 import rankwire.torch
 
-ADDRESS, *HOSTS = sys.argv[1:]
-RUNS = 5
-INIT_METHODS = "tcp:// and rankwire://, from nothing"
-SERVER_UP = "a running TCPStore, and rankwire from nothing"
-BOTH_UP = "a running TCPStore, and a joined group"
-WAYS = INIT_METHODS, SERVER_UP, BOTH_UP
+ADDRESS, BARE_PORT, *HOSTS = sys.argv[1:]
+THEIR_PORT, OUR_ROOT = 29500, f"{ADDRESS}:29400"
+STORES = "TCPStore", "rankwire"
+RUNS = 7
 CLIENTS = 256
-PAIRS = {64: 2000, 1 << 20: 30}
+PAIRS = {64: 2000, 64 << 10: 500, 1 << 20: 30}
+# Long enough for the others to finish, so that one rank's report takes no processor from them.
+QUIET = 0.2
+
+
+class Way(NamedTuple):
+    """How the clients meet."""
+
+    through_init_method: bool
+    server_is_up: bool
 
 
 class Rank:
@@ -55,36 +64,67 @@ class Rank:
             pipe.send(function(*args))
 
 
+class BareClient:
+    """One round trip to learn who has answered, as both stores make, and one for the barrier."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket()
+        self._socket.connect((ADDRESS, int(BARE_PORT)))
+        self._ask(b"h")
+
+    def barrier(self, _key: str, _size: int) -> None:
+        self._ask(b"b")
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _ask(self, request: bytes) -> None:
+        self._socket.send(request)
+        assert self._socket.recv(1) == request
+
+
 stores: dict[str, Any] = {}
+gate = os.eventfd(0, os.EFD_SEMAPHORE)
 
 
-def get_ready(kind: str, way: str, rank: int, size: int) -> None:
-    """Does what is not on the clock."""
-    if kind == "TCPStore" and way != INIT_METHODS and rank == 0:
-        stores[kind] = dist.TCPStore(ADDRESS, 29500, is_master=True, wait_for_workers=False)
-    elif kind == "rankwire" and way == BOTH_UP:
-        stores["group"] = rankwire.Group.join(rank, size, root=f"{ADDRESS}:29400")
+def open_store(kind: str, way: Way, rank: int, size: int) -> Any:
+    if kind == "bare":
+        return BareClient()
+    if way.through_init_method:
+        url = f"tcp://{ADDRESS}:{THEIR_PORT}" if kind == "TCPStore" else f"rankwire://{OUR_ROOT}"
+        return next(dist.rendezvous(url, rank, size))[0]
+    if kind == "TCPStore":
+        return dist.TCPStore(ADDRESS, THEIR_PORT, is_master=rank == 0, wait_for_workers=False)
+    return (rankwire.torch.Store.connect if rank else rankwire.torch.Store.serve)(root=OUR_ROOT)
 
 
-def connect(kind: str, way: str, rank: int, size: int) -> tuple[float, float]:
-    """Connects and passes a barrier. Returns when that began and ended."""
+def get_ready(kind: str, way: Way, rank: int, size: int) -> None:
+    """Does what is not on the clock. torchrun's agent serves a TCPStore, and `rankwire://` has no such head start."""
+    if way.through_init_method:
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(way.server_is_up)
+        if way.server_is_up and rank == 0 and kind == "TCPStore":
+            stores["agent"] = open_store(kind, Way(False, True), rank, size)
+    elif way.server_is_up and rank == 0 and kind != "bare":
+        stores[kind] = open_store(kind, way, rank, size)
+
+
+def connect(kind: str, way: Way, rank: int, size: int) -> tuple[float, float]:
+    """Connects and passes a barrier, once the gate opens. Returns when that began and ended."""
+    os.eventfd_read(gate)
     start = time.monotonic()
-    if kind == "rankwire" and way == BOTH_UP:
-        stores[kind] = rankwire.torch.Store(stores.pop("group"))
-    elif kind == "rankwire":
-        stores[kind], _, _ = next(dist.rendezvous(f"rankwire://{ADDRESS}:29400", rank, size))
-    elif way == INIT_METHODS:
-        stores[kind], _, _ = next(dist.rendezvous(f"tcp://{ADDRESS}:29500", rank, size))
-    elif rank:
-        stores[kind] = dist.TCPStore(ADDRESS, 29500, wait_for_workers=False)
+    if kind not in stores:
+        stores[kind] = open_store(kind, way, rank, size)
     stores[kind].barrier("start", size)
-    return start, time.monotonic()
+    end = time.monotonic()
+    time.sleep(QUIET)
+    return start, end
 
 
 def close(kind: str) -> None:
     store = stores.pop(kind)
-    if kind == "rankwire":
+    if kind != "TCPStore":
         store.close()
+    stores.pop("agent", None)
 
 
 def set_and_get(kind: str, size: int, through_cpp: bool) -> float:
@@ -98,13 +138,15 @@ def set_and_get(kind: str, size: int, through_cpp: bool) -> float:
     return (time.monotonic() - start) / PAIRS[size]
 
 
-def meet(ranks: list[Rank], kind: str, way: str) -> float:
-    """The time from the first rank's start to the last rank's end."""
-    for step in get_ready, connect:
-        for number, rank in enumerate(ranks):
-            rank.start(step, kind, way, number, len(ranks))
-        results = [rank.result() for rank in ranks]
-    starts, ends = zip(*results, strict=True)
+def meet(ranks: list[Rank], kind: str, way: Way, seed: int = 0) -> float:
+    """The time from the first rank's start to the last rank's end. A launcher starts them in no order."""
+    for number, rank in enumerate(ranks):
+        rank.call(get_ready, kind, way, number, len(ranks))
+    for number in random.Random(seed).sample(range(len(ranks)), len(ranks)):
+        ranks[number].start(connect, kind, way, number, len(ranks))
+    time.sleep(QUIET)
+    os.eventfd_write(gate, len(ranks))
+    starts, ends = zip(*[rank.result() for rank in ranks], strict=True)
     return float(max(ends) - min(starts))
 
 
@@ -113,25 +155,24 @@ def part(ranks: list[Rank], kind: str) -> None:
         rank.call(close, kind)
 
 
-def in_turn(case: str, sample: Callable[[str], float], **labels: object) -> None:
+def in_turn(case: str, kinds: Sequence[str], sample: Callable[[str, int], float], **labels: object) -> None:
     """Prints the median of each kind. The first round warms up."""
-    kinds = "TCPStore", "rankwire"
-    rounds = [{kind: sample(kind) for kind in kinds} for _ in range(1 + RUNS)]
+    rounds = [{kind: sample(kind, number) for kind in kinds} for number in range(1 + RUNS)]
     medians = {kind: statistics.median(round[kind] for round in rounds[1:]) for kind in kinds}
     print(json.dumps({"case": case, **labels, **medians}), flush=True)
 
 
 def time_pairs(server: Rank, client: Rank, where: str) -> None:
-    for kind in "TCPStore", "rankwire":
-        meet([server, client], kind, SERVER_UP)
+    for kind in STORES:
+        meet([server, client], kind, Way(through_init_method=True, server_is_up=False))
     for size in PAIRS:
         for caller in "Python", "C++":
 
-            def sample(kind: str, size: int = size, caller: str = caller) -> float:
+            def sample(kind: str, _round: int, size: int = size, caller: str = caller) -> float:
                 return float(client.call(set_and_get, kind, size, caller == "C++"))
 
-            in_turn("pair", sample, where=where, bytes=size, caller=caller)
-    for kind in "TCPStore", "rankwire":
+            in_turn("pair", STORES, sample, where=where, bytes=size, caller=caller)
+    for kind in STORES:
         part([server, client], kind)
 
 
@@ -140,13 +181,15 @@ def main() -> None:
     time_pairs(ranks[0], ranks[1], "the server's host")
     time_pairs(ranks[0], ranks[-1], "another host")
 
-    def sample(way: str, kind: str) -> float:
-        seconds = meet(ranks, kind, way)
+    def sample(way: Way, kind: str, round: int) -> float:
+        seconds = meet(ranks, kind, way, round)
         part(ranks, kind)
         return seconds
 
-    for way in WAYS:
-        in_turn("meet", functools.partial(sample, way), way=way, clients=CLIENTS, hosts=len(HOSTS))
+    for way in (Way(init, up) for up in (False, True) for init in (True, False)):
+        through = "tcp:// and rankwire://" if way.through_init_method else "TCPStore and Store.connect"
+        server = "is up already" if way.server_is_up else "starts with them"
+        in_turn("meet", (*STORES, "bare"), functools.partial(sample, way), through=through, server=server)
 
 
 if __name__ == "__main__":
