@@ -6,6 +6,8 @@ use zerocopy::IntoBytes;
 
 use crate::group::buffer::{Memory, Spans};
 use crate::group::limits::CHUNK;
+use crate::group::mail::Offers;
+use crate::group::request::Requests;
 use crate::group::wire::{HEADER_LEN, Header};
 use crate::group::{LinkId, Node, RequestId};
 
@@ -24,6 +26,15 @@ pub(in crate::group) struct Flow {
 pub(in crate::group) enum Source {
     Collective(RequestId),
     Offer(u64),
+}
+
+impl Source {
+    fn memory<'a>(self, requests: &'a Requests, offers: &'a Offers) -> &'a Memory {
+        match self {
+            Self::Collective(request) => &requests[request].memory,
+            Self::Offer(offer) => &offers[offer].memory,
+        }
+    }
 }
 
 impl Flow {
@@ -71,10 +82,7 @@ impl Node {
             let Some(flow) = link.flows.front_mut() else {
                 return self.links.note_flushed(id);
             };
-            let memory = match flow.source {
-                Source::Collective(request) => &self.requests[request].memory,
-                Source::Offer(offer) => &self.offers[offer].memory,
-            };
+            let memory = flow.source.memory(&self.requests, &self.offers);
             if !flow.write_chunk(memory, write) {
                 return;
             }
@@ -96,10 +104,7 @@ impl Node {
         let link = self.peers.get(&peer).and_then(|peer| peer.link);
         let Some(link) = link.and_then(|id| self.links.get_mut(id)) else { return };
         if let Some(open) = link.flows.front().filter(|f| f.source == source && f.chunk_left > 0) {
-            let memory = match source {
-                Source::Collective(request) => &self.requests[request].memory,
-                Source::Offer(offer) => &self.offers[offer].memory,
-            };
+            let memory = source.memory(&self.requests, &self.offers);
             link.outbox.push_front(open.rest_of_chunk(memory).collect::<Vec<_>>().concat().into());
         }
         link.flows.retain(|flow| flow.source != source);
