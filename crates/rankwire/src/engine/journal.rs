@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use rankwire_proto::Error;
 
-/// How many findings are kept for the caller. All are logged.
-const KEPT: usize = 64;
+/// How many findings of each cause are kept for the caller, so that strangers crowd out no other.
+/// All are logged.
+const KEPT: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Journal {
@@ -28,7 +29,7 @@ impl Journal {
         if self.findings.iter().any(same) {
             return;
         }
-        if self.findings.len() < KEPT {
+        if self.findings.iter().filter(|known| known.cause == finding.cause).count() < KEPT {
             self.findings.push(finding.clone());
         }
         self.warn(finding);
@@ -71,5 +72,21 @@ pub(super) fn log(entries: Vec<Entry>) {
             Entry::Warning(warning) => tracing::warn!(target: "rankwire", "{warning}"),
             Entry::Note(line) => tracing::info!(target: "rankwire", "{line}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwire_proto::Cause;
+
+    use super::*;
+
+    #[test]
+    fn a_crowd_of_one_cause_leaves_room_for_another() {
+        let mut journal = Journal::default();
+        (0..100).for_each(|n| journal.finding(Error::new(Cause::Stranger, n.to_string())));
+        journal.finding(Error::new(Cause::RouteMismatch, "late"));
+        assert_eq!(journal.findings()[KEPT..], [Error::new(Cause::RouteMismatch, "late")]);
+        assert_eq!(journal.take_unlogged().len(), 101);
     }
 }
