@@ -34,6 +34,8 @@ class Evidence(NamedTuple):
     """In seconds."""
     length: int | None
     """Of a message that did not fit."""
+    settings: list[str]
+    """The names of those that ranks disagree on."""
     notes: list[str]
 
 

@@ -70,6 +70,8 @@ pub struct Evidence {
     pub elapsed: Option<Duration>,
     /// The length of a message that did not fit.
     pub length: Option<u64>,
+    /// The names of the settings that ranks disagree on.
+    pub settings: Vec<String>,
     /// The observations in words, one a line.
     pub notes: Vec<String>,
 }

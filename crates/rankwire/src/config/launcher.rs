@@ -136,13 +136,8 @@ impl Settings {
 
     /// How this launcher gives every rank the first of the settings that `mismatch` is about.
     pub(crate) fn mismatch_advice(&self, mismatch: &Error) -> Option<String> {
-        let launcher = self.launcher().ok()??.launcher;
-        let is_agreed = |word: &&str| self.agreed().iter().any(|(name, _)| name == word);
-        // A rank that lacks the variable has not declared it, and knows it only from the verdict.
-        let listed = mismatch.summary.strip_prefix("ranks disagree on ");
-        let first = listed.and_then(|names| names.split(',').next());
-        let name = first.or_else(|| mismatch.summary.split([' ', ',']).find(is_agreed));
-        let name = name.unwrap_or("NAME");
+        let (launcher, name) =
+            (self.launcher().ok()??.launcher, mismatch.evidence.settings.first()?);
         Some(format!("set it for every rank: {}", launcher.how_to_pass(name, "VALUE")))
     }
 

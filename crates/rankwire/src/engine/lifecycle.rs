@@ -95,9 +95,7 @@ impl Engine {
         let error = locked.explain_missing_ranks(error);
         let advice = match error.cause {
             Cause::MissingRanks => locked.venue.advice.clone(),
-            Cause::SettingsMismatch if !error.ranks.is_empty() => {
-                self.settings.mismatch_advice(&error)
-            }
+            Cause::SettingsMismatch => self.settings.mismatch_advice(&error),
             _ => None,
         };
         locked.shut_down();

@@ -185,7 +185,7 @@ impl Roster {
                 let such_as = if ranks.len() == 1 { "" } else { "the first on " };
                 notes.push(format!("{setting} on {} ({such_as}{host})", ranks.named()));
             }
-            differing.push(name);
+            differing.push(name.to_owned());
         }
         let summary =
             format!("ranks disagree on {}, which must be the same on all", differing.join(", "));
@@ -194,7 +194,7 @@ impl Roster {
             .with_ranks(odd_ranks)
             .with_likely("the setting was made in one shell or one host's files, and did not reach the others")
             .with_advice("set it for every rank, through the launcher");
-        error.evidence.notes = notes;
+        (error.evidence.settings, error.evidence.notes) = (differing, notes);
         error
     }
 

@@ -28,6 +28,7 @@ fn controls() -> Vec<(String, Vec<u8>)> {
     full.evidence.errno = Some(104);
     full.evidence.icmp = Some(Icmp { kind: 3, code: 13, sender: None });
     full.evidence.elapsed = Some(Duration::from_millis(1500));
+    full.evidence.settings = vec!["S".into()];
     let call = Some(Call { kind: CallKind::Broadcast, root: 2, size: 9 });
     let question = |topic| Question { topic, depth: 8 };
     let [idle, silent, waiting, left] = [1, 2, 3, 4].map(|rank| [rank, 6, 7].into_iter().collect());
