@@ -1,7 +1,6 @@
 //! The crate's unsafe code.
 #![allow(unsafe_code)]
 
-use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 
@@ -65,21 +64,4 @@ pub(crate) fn set_nested_interest(outer: &Poller, inner: &Poller, wakes: bool) -
     // SAFETY: both descriptors are borrowed for the call, and the kernel only reads `event`.
     let result = unsafe { libc::epoll_ctl(outer, libc::EPOLL_CTL_MOD, inner, &mut event) };
     Errno::result(result).map(drop).map_err(|errno| os_error("hand the sockets over", errno))
-}
-
-/// Shows each `NAME=VALUE` of the environment to `visit`. std would first copy them all, which
-/// costs a process with cold caches as much as a connection.
-pub(crate) fn each_variable(mut visit: impl FnMut(&[u8])) {
-    unsafe extern "C" {
-        static environ: *const *const libc::c_char;
-    }
-    // SAFETY: `environ` is null, or a list of C strings that ends in a null. As for `getenv` and
-    // `getaddrinfo`, whoever changes the environment must see that no other thread is reading it.
-    unsafe {
-        let mut next = environ;
-        while let Some(&entry) = next.as_ref().filter(|entry| !entry.is_null()) {
-            visit(CStr::from_ptr(entry).to_bytes());
-            next = next.add(1);
-        }
-    }
 }

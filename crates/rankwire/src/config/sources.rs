@@ -112,19 +112,20 @@ impl Given {
 
 impl Sources {
     pub(super) fn read(config: &Config) -> Result<Self> {
+        let is_wanted = |name: &str| {
+            PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+                || config.agreed.contains_key(name)
+        };
         let given = |name: &str, value: &str| Given::new(name, value, Source::Environment);
-        let mut environment = Vec::new();
-        match &config.environment {
-            Some(variables) => environment.extend(variables.iter().map(|it| given(&it.0, &it.1))),
-            None => crate::sys::each_variable(|entry| {
-                let agreed = config.agreed.keys().map(String::as_str);
-                let mut wanted = PREFIXES.iter().copied().chain(agreed);
-                if wanted.any(|start| entry.starts_with(start.as_bytes())) {
-                    let entry = String::from_utf8_lossy(entry);
-                    environment.extend(entry.split_once('=').map(|it| given(it.0, it.1)));
-                }
-            }),
-        }
+        let environment = match &config.environment {
+            Some(variables) => variables.iter().map(|(name, value)| given(name, value)).collect(),
+            None => (std::env::vars_os())
+                .filter_map(|(name, value)| {
+                    let name = name.to_str().filter(|name| is_wanted(name))?;
+                    Some(given(name, &value.to_string_lossy()))
+                })
+                .collect(),
+        };
         let mut sources =
             Self { code: config.given.clone(), environment, files: Vec::new(), unread: Vec::new() };
 
