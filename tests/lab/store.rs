@@ -55,3 +55,33 @@ fn with_no_key_it_opens_no_port() {
         assert!(std::net::TcpStream::connect("10.0.0.1:29400").is_err());
     });
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_servers_own_host_needs_no_route_to_the_root() {
+    let lab = Lab::new();
+    let host = lab.cluster(1).remove(0);
+    for config in ["192.0.2.9:29400", "unknown:29400"].map(config) {
+        let _server = host.run(|| Store::serve(&config)).unwrap();
+        assert_eq!(host.run(|| Store::connect(&config)?.add("n", 1)), Ok(1));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_last_write_survives_the_answer_to_an_earlier_wait() {
+    let lab = Lab::new();
+    let (hosts, config) = (lab.cluster(2), config("10.0.0.1:29400"));
+    let server = hosts[0].run(|| Store::serve(&config)).unwrap();
+    let client = hosts[1].run(|| Store::connect(&config)).unwrap();
+    let wait = client.iwait(&["stop"]).unwrap();
+    client.num_keys().unwrap();
+    // The write stays in the client's socket, where a reset would destroy it.
+    hosts[1].filter("output", "meta length > 500 drop");
+    let mut write = client.iset("last", vec![7; 1000]).unwrap();
+    assert_eq!(write.wait_timeout(Duration::from_millis(300)), Ok(None));
+    hosts[1].nft("flush ruleset");
+    write.wait().unwrap();
+    drop((wait, client));
+    assert_eq!(server.check(&["last"]), Ok(true));
+}

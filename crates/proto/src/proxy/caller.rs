@@ -79,6 +79,11 @@ impl<F> Caller<F> {
         self.outbox.push_shared(header, bytes, fds);
     }
 
+    /// Whether every call has been answered, and its answer taken.
+    pub fn is_idle(&self) -> bool {
+        self.calls.is_empty()
+    }
+
     /// The answer to a call, once.
     pub fn take(&mut self, id: u64) -> Option<Answer<F>> {
         if !matches!(self.calls.get(&id)?, Slot::Answered(_)) {

@@ -161,6 +161,12 @@ impl Client {
         }
     }
 
+    /// Whether no call is in flight. If one is and this process exits, its answer resets the socket,
+    /// which destroys any posts that TCP has yet to deliver.
+    pub fn is_idle(&self) -> bool {
+        self.0.lock().is_ok_and(|state| state.caller.is_idle())
+    }
+
     /// Why the socket is of no more use, if that has been noticed.
     pub fn failure(&self) -> Option<Error> {
         match self.0.lock().as_deref().map(|state| &state.socket) {

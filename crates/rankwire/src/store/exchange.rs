@@ -97,7 +97,7 @@ impl Store {
         }))
     }
 
-    /// Sends keys and values. That ends once the socket has taken them.
+    /// Sends keys and values. That ends once they would arrive even if this process exited.
     pub(super) fn write<K: AsRef<[u8]>, V: AsRef<[u8]>>(
         &self,
         command: Command,
@@ -107,7 +107,18 @@ impl Store {
         entries.clone().try_for_each(|[key, value]| check_entry(key, value.len()))?;
         let mut sending = self.post(command, &Packet::encode(0, 0, entries.flatten()).into())?;
         self.shared.posted.fetch_add(1, SeqCst);
-        Ok(Request::new(move |patience| Ok(sending.wait_for(patience.left())?.then_some(()))))
+        let sent =
+            Request::new(move |patience| Ok(sending.wait_for(patience.left())?.then_some(())));
+        let store = self.clone();
+        Ok(sent.then(move |()| match store.shared.client.is_idle() {
+            true => Ok(Request::new(|_| Ok(Some(())))),
+            false => store.confirm(),
+        }))
+    }
+
+    /// Ends once the server has every write so far, and fails if it has refused one.
+    pub(super) fn confirm(&self) -> Result<Request<()>> {
+        self.start(Command::Check, 0, None::<&[u8]>, |_| ())
     }
 
     /// What the socket does not take now goes with the next wait.

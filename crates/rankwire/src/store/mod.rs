@@ -45,7 +45,8 @@ pub const MAX_TOTAL: u64 = 8 << 30;
 /// each has its own timeout. A method that starts with `i` starts the call and returns a [`Request`].
 ///
 /// As with `TCPStore`, `set`, `multi_set`, `append` and `queue_push` return once they are sent.
-/// This client's later calls see the write, and so does any client that waits for the key.
+/// This client's later calls see the write, and so does any client that waits for the key, even if
+/// this process exits.
 #[derive(Clone, Debug)]
 pub struct Store {
     shared: Arc<Shared>,
@@ -90,11 +91,19 @@ impl Store {
 
     /// Starts [`close`](Self::close).
     pub fn iclose(&self, linger: Duration) -> Request<()> {
-        let shared = self.shared.clone();
-        let command =
-            if shared.service.lock().is_some() { Command::Linger } else { Command::Check };
-        let mut last = self.with_timeout(linger).start(command, 0, None::<&[u8]>, |_| ());
+        let (shared, store) = (self.shared.clone(), self.with_timeout(linger));
+        // Whatever becomes of the writes, the clients get their time.
+        let mut last = store.confirm();
+        let is_server = shared.service.lock().is_some();
+        let mut lingering = is_server
+            .then(|| store.start(Command::Linger, 0, None::<&[u8]>, |_| ()).ok())
+            .flatten();
         Request::new(move |patience| {
+            match lingering.as_mut().map(|lingering| lingering.advance(patience)) {
+                Some(Ok(None)) => return Ok(None),
+                Some(Err(error)) if error.cause == Cause::Cancelled => return Err(error),
+                _ => lingering = None,
+            }
             let error = match last.as_mut().map(|last| last.advance(patience)) {
                 Ok(Ok(None)) => return Ok(None),
                 Ok(Err(error)) if error.cause == Cause::Cancelled => return Err(error),

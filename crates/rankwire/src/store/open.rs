@@ -72,7 +72,7 @@ impl Store {
         options: ClientOptions,
         service: Option<ServiceThread>,
     ) -> Result<Request<Self>> {
-        let mut init = client.start_post(ProxyRequest::init(&[]).named("opening the store"))?;
+        let mut init = client.start_post(ProxyRequest::init(&[]).named("a store connection"))?;
         let (last_tag, posted, confirmed) = Default::default();
         let (local, service) = (options.local, Mutex::new(service));
         let shared = Arc::new(Shared { client, last_tag, posted, confirmed, local, service });

@@ -65,7 +65,7 @@ fn a_group_can_meet_under_the_settings_of_a_store() {
 fn a_store_that_is_not_there_or_goes_is_named() {
     let error = Store::connect(&local("gone").timeout(BRIEF)).unwrap_err();
     assert_eq!(error.cause, Cause::Refused);
-    assert!(error.to_string().contains("no process on this host serves"), "{error}");
+    assert!(error.to_string().contains("only this host was tried"), "{error}");
 
     let server = Store::serve(&keyed("gone")).unwrap();
     let client = Store::connect(&keyed("gone")).unwrap();
@@ -88,4 +88,24 @@ fn a_connect_that_is_cancelled_can_go_on() {
     cancel.clear();
     let _server = Store::serve(&local("cancel")).unwrap();
     assert_eq!(connecting.wait().unwrap().add("n", 1), Ok(1));
+}
+
+#[test]
+fn a_second_server_is_refused_however_it_spells_the_host() {
+    let _first = Store::serve(&keyed("spelling")).unwrap();
+    let second = Store::serve(&keyed("spelling").root("localhost"));
+    assert_eq!(second.unwrap_err().cause, Cause::PortInUse);
+}
+
+#[test]
+fn a_server_whose_write_was_refused_still_waits_for_its_clients() {
+    let server = Store::serve(&local("refused")).unwrap();
+    let client = Store::connect(&local("refused")).unwrap();
+    client.num_keys().unwrap();
+    server.set("full", vec![0; rankwire::store::MAX_VALUE]).unwrap();
+    server.append("full", "x").unwrap();
+    let mut closing = server.iclose(LINGER);
+    assert_eq!(closing.wait_timeout(Duration::from_millis(200)), Ok(None));
+    client.close(LINGER).unwrap();
+    assert_eq!(closing.wait().unwrap_err().cause, Cause::LimitExceeded);
 }
