@@ -30,7 +30,7 @@ def prepare(group: rankwire.Group, store: Store, name: str, size: int) -> Callab
         return there_and_back
 
     def set_and_get() -> None:
-        store.set("key", data)
+        store.set("key", data, TIMEOUT)
         store.get("key", TIMEOUT)
 
     calls: dict[str, Callable[[], object]] = {
@@ -46,7 +46,7 @@ def prepare(group: rankwire.Group, store: Store, name: str, size: int) -> Callab
         "send, recv_into": exchange(lambda: group.recv_into(one, peer)),
         "send, recv": exchange(lambda: group.recv(peer)),
         "store: set, get": set_and_get,
-        "store: add": lambda: store.add("count", 1),
+        "store: add": lambda: store.add("count", 1, TIMEOUT),
     }
     return calls[name]
 

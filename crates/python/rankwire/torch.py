@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import ParamSpec, Self, TypeVar, Unpack
@@ -24,7 +25,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Text = str | bytes
 
-# How long rank 0 goes on serving, at exit, for ranks that are a little behind.
+# How long a server goes on, at exit, for clients that are a little behind.
 _LINGER = timedelta(seconds=5)
 
 
@@ -55,29 +56,32 @@ class Store(dist.Store):
     @_raises_store_error
     def __init__(self, group: _native.Group) -> None:
         """A store that the group's rank 0 serves. Every rank makes one, and it takes the group over."""
-        self._start(_native.Store(group), group, [])
+        self._start(_native.Store(group), group)
 
     @classmethod
     @_raises_store_error
     def serve(cls, **options: Unpack[Options]) -> Self:
         """Serves a new store at `root`, as `TCPStore(is_master=True)` does, to whoever has the job's key."""
-        return cls.__new__(cls)._start(_native.Store.serve(**options), None, [])
+        store = cls.__new__(cls)._start(_native.Store.serve(**options), None)
+        _served.add(store)
+        return store
 
     @classmethod
     @_raises_store_error
     def connect(cls, **options: Unpack[Options]) -> Self:
         """Connects to the store that is served at `root`, or will be within the timeout."""
-        return cls.__new__(cls)._start(_native.Store.connect(**options), None, [])
+        return cls.__new__(cls)._start(_native.Store.connect(**options), None)
 
-    def _start(self, store: _native.Store, group: _native.Group | None, clones: list["Store"]) -> Self:
+    def _start(self, store: _native.Store, group: _native.Group | None) -> Self:
         super().__init__()
-        self._store, self._group, self._clones = store, group, clones
+        self._store, self._group = store, group
+        self._clones: list[Store] = []
         self.set_timeout(store.timeout)
         return self
 
     @_raises_store_error
     def set(self, key: _Text, value: _Text) -> None:
-        self._store.set(key, value)
+        self._store.set(key, value, self.timeout)
 
     @_raises_store_error
     def get(self, key: _Text) -> bytes:
@@ -85,15 +89,15 @@ class Store(dist.Store):
 
     @_raises_store_error
     def add(self, key: _Text, value: int) -> int:
-        return self._store.add(key, value)
+        return self._store.add(key, value, self.timeout)
 
     @_raises_store_error
     def compare_set(self, key: _Text, expected_value: _Text, desired_value: _Text) -> bytes:
-        return self._store.compare_set(key, expected_value, desired_value)
+        return self._store.compare_set(key, expected_value, desired_value, self.timeout)
 
     @_raises_store_error
     def append(self, key: _Text, value: _Text) -> None:
-        self._store.append(key, value)
+        self._store.append(key, value, self.timeout)
 
     @_raises_store_error
     def multi_get(self, keys: Sequence[_Text]) -> list[bytes]:
@@ -101,11 +105,11 @@ class Store(dist.Store):
 
     @_raises_store_error
     def multi_set(self, keys: Sequence[_Text], values: Sequence[_Text]) -> None:
-        self._store.multi_set(keys, values)
+        self._store.multi_set(keys, values, self.timeout)
 
     @_raises_store_error
     def check(self, keys: Sequence[_Text]) -> bool:
-        return self._store.check(keys)
+        return self._store.check(keys, self.timeout)
 
     @_raises_store_error
     def wait(self, keys: Sequence[_Text], timeout: timedelta | None = None) -> None:
@@ -117,30 +121,30 @@ class Store(dist.Store):
 
     @_raises_store_error
     def delete_key(self, key: _Text) -> bool:
-        return self._store.delete_key(key)
+        return self._store.delete_key(key, self.timeout)
 
     @_raises_store_error
     def num_keys(self) -> int:
-        return self._store.num_keys()
+        return self._store.num_keys(self.timeout)
 
     @_raises_store_error
     def list_keys(self) -> list[str]:
-        return self._store.list_keys()
+        return self._store.list_keys(self.timeout)
 
     @_raises_store_error
     def queue_push(self, key: _Text, value: _Text) -> None:
-        self._store.queue_push(key, value)
+        self._store.queue_push(key, value, self.timeout)
 
     @_raises_store_error
     def queue_pop(self, key: _Text, block: bool = True) -> bytes:
-        value = self._store.queue_pop(key, self.timeout if block else None)
+        value = self._store.queue_pop(key, block, self.timeout)
         if value is None:
             raise dist.QueueEmptyError(f"the queue {key!r} is empty")
         return value
 
     @_raises_store_error
     def queue_len(self, key: _Text) -> int:
-        return self._store.queue_len(key)
+        return self._store.queue_len(key, self.timeout)
 
     # The names that PyTorch's C++ side looks for.
     deleteKey, getNumKeys = delete_key, num_keys
@@ -150,20 +154,23 @@ class Store(dist.Store):
 
     def clone(self) -> "Store":
         """The same store, with a timeout of its own. Threads need no clone."""
-        clone = Store.__new__(Store)._start(self._store, self._group, self._clones)
+        clone = Store.__new__(Store)._start(self._store, self._group)
         clone.set_timeout(self.timeout)
+        # C++ may be the caller, and would not keep it alive.
         self._clones.append(clone)
         return clone
 
     @_raises_store_error
-    def close(self, linger: timedelta = _LINGER) -> None:
+    def close(self, linger: float | timedelta = _LINGER) -> None:
         """Closes the store and its group. The server first waits for its clients to close, for at most `linger`."""
         with self._group or contextlib.nullcontext():
-            self._store.close(linger)
+            self._store.close(linger if isinstance(linger, timedelta) else timedelta(seconds=linger))
 
 
 # Every store that `rendezvous` has made and not closed, and whether it was for the default process group.
 _open_stores: list[tuple[Store, bool]] = []
+# The servers that have no group. Their clients too may be a little behind at exit.
+_served: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
 def rendezvous(url: str, timeout: timedelta | None = None, **_: object) -> Iterator[tuple[Store, int, int]]:
@@ -215,7 +222,7 @@ def _close_stores() -> None:
     # An interactive session keeps its last exception, though that did not end it.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     reason = uncaught and abort_reason(uncaught)
-    for store, _ in reversed(_open_stores):
+    for store in [store for store, _ in reversed(_open_stores)] + list(_served):
         with contextlib.suppress(Error):
             if reason and store._group:
                 store._group.abort(reason)

@@ -11,7 +11,7 @@ use crate::arguments::{self, Int};
 use crate::buffer::{NewBytes, Readable, Writable};
 use crate::config::{Options, config};
 use crate::error::{self, Outcome, Raised};
-use crate::wait::{close_unused, wait, wait_on_thread};
+use crate::wait::{close_unused, wait, wait_configured, wait_on_thread};
 
 /// The room that `recv` starts with.
 const SHORT_MESSAGE: usize = 4096;
@@ -332,8 +332,8 @@ impl Group {
         options: Option<&Options>,
         start: impl FnOnce(&Config) -> Result<Request<rankwire::Group>>,
     ) -> Outcome<Self> {
-        let request = start(&config(py, options)?.cancel(Cancel::new()));
-        Ok(Self::new(wait(py, || request)?))
+        let start = |config: &Config| start(&config.clone().cancel(Cancel::new()));
+        wait_configured(py, options, start).map(Self::new)
     }
 
     /// A rank that is interrupted in a collective is out of step for good, so the others are told.

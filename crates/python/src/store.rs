@@ -3,142 +3,152 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList};
-use rankwire::Error;
+use pyo3::types::PyBytes;
+use rankwire::store::Store as Inner;
+use rankwire::{Error, Request, Result};
 
 use crate::arguments::Text;
-use crate::config::{Options, config};
+use crate::config::Options;
 use crate::error::Outcome;
 use crate::group::Group;
-use crate::wait::wait;
+use crate::wait::{wait, wait_configured};
 
+/// PyTorch's word for it.
+const NO_LIMIT: Duration = Duration::ZERO;
 /// A century. PyTorch cannot hold every timeout that we can.
 const LONGEST_TIMEOUT: Duration = Duration::from_hours(100 * 365 * 24);
 
-/// The calls of `torch.distributed.Store`. Those that wait take the store's timeout.
+/// The calls of `torch.distributed.Store`. Each takes the timeout, which PyTorch keeps.
 #[pyclass(frozen, module = "rankwire._native")]
-pub(crate) struct Store(rankwire::store::Store);
+pub(crate) struct Store(Inner);
 
 #[pymethods]
 impl Store {
     #[new]
     fn new(py: Python<'_>, group: &Group) -> Outcome<Self> {
-        wait(py, || rankwire::store::Store::iopen(&group.inner)).map(Self)
+        wait(py, || Inner::iopen(&group.inner)).map(Self)
     }
 
     #[staticmethod]
     #[pyo3(signature = (**options))]
     fn serve(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
-        let config = config(py, options)?;
-        wait(py, || rankwire::store::Store::iserve(&config)).map(Self)
+        wait_configured(py, options, Inner::iserve).map(Self)
     }
 
     #[staticmethod]
     #[pyo3(signature = (**options))]
     fn connect(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
-        let config = config(py, options)?;
-        wait(py, || rankwire::store::Store::iconnect(&config)).map(Self)
+        wait_configured(py, options, Inner::iconnect).map(Self)
     }
 
-    /// To PyTorch, a timeout of zero is no limit.
+    /// The timeout of the settings, as PyTorch can hold it.
     #[getter]
     fn timeout(&self) -> Duration {
-        Some(self.0.timeout()).filter(|&timeout| timeout <= LONGEST_TIMEOUT).unwrap_or_default()
+        match self.0.timeout() {
+            timeout if timeout > LONGEST_TIMEOUT => NO_LIMIT,
+            timeout => timeout.max(Duration::from_millis(1)),
+        }
     }
 
-    fn set(&self, py: Python<'_>, key: Text, value: Text) -> Outcome<()> {
-        wait(py, || self.0.iset(&key, &value))
+    fn set(&self, py: Python<'_>, key: Text, value: Text, timeout: Duration) -> Outcome<()> {
+        self.call(py, timeout, |store| store.iset(&key, &value))
     }
 
-    fn get<'py>(
+    fn get(&self, py: Python<'_>, key: Text, timeout: Duration) -> Outcome<Py<PyBytes>> {
+        Ok(self.bytes(py, self.call(py, timeout, |store| store.iget(&key))?))
+    }
+
+    fn add(&self, py: Python<'_>, key: Text, amount: i64, timeout: Duration) -> Outcome<i64> {
+        self.call(py, timeout, |store| store.iadd(&key, amount))
+    }
+
+    fn compare_set(
         &self,
-        py: Python<'py>,
-        key: Text,
-        timeout: Duration,
-    ) -> Outcome<Bound<'py, PyBytes>> {
-        Ok(self.bytes(py, wait(py, || self.within(timeout).iget(&key))?))
-    }
-
-    fn add(&self, py: Python<'_>, key: Text, amount: i64) -> Outcome<i64> {
-        wait(py, || self.0.iadd(&key, amount))
-    }
-
-    fn compare_set<'py>(
-        &self,
-        py: Python<'py>,
+        py: Python<'_>,
         key: Text,
         expected: Text,
         desired: Text,
-    ) -> Outcome<Bound<'py, PyBytes>> {
-        Ok(self.bytes(py, wait(py, || self.0.icompare_set(&key, &expected, &desired))?))
+        timeout: Duration,
+    ) -> Outcome<Py<PyBytes>> {
+        let value =
+            self.call(py, timeout, |store| store.icompare_set(&key, &expected, &desired))?;
+        Ok(self.bytes(py, value))
     }
 
-    fn append(&self, py: Python<'_>, key: Text, value: Text) -> Outcome<()> {
-        wait(py, || self.0.iappend(&key, &value))
+    fn append(&self, py: Python<'_>, key: Text, value: Text, timeout: Duration) -> Outcome<()> {
+        self.call(py, timeout, |store| store.iappend(&key, &value))
     }
 
-    fn multi_get<'py>(
+    fn multi_get(
         &self,
-        py: Python<'py>,
+        py: Python<'_>,
         keys: Vec<Text>,
         timeout: Duration,
-    ) -> Outcome<Bound<'py, PyList>> {
-        let values = wait(py, || self.within(timeout).imulti_get(&keys))?;
-        Ok(PyList::new(py, values.iter().map(|value| PyBytes::new(py, value)))?)
+    ) -> Outcome<Vec<Py<PyBytes>>> {
+        let values = self.call(py, timeout, |store| store.imulti_get(&keys))?;
+        Ok(values.iter().map(|value| PyBytes::new(py, value).unbind()).collect())
     }
 
-    fn multi_set(&self, py: Python<'_>, keys: Vec<Text>, values: Vec<Text>) -> Outcome<()> {
+    fn multi_set(
+        &self,
+        py: Python<'_>,
+        keys: Vec<Text>,
+        values: Vec<Text>,
+        timeout: Duration,
+    ) -> Outcome<()> {
         if keys.len() != values.len() {
             Err(Error::invalid(format!("{} keys came with {} values", keys.len(), values.len())))?;
         }
-        wait(py, || self.0.imulti_set(&keys.iter().zip(&values).collect::<Vec<_>>()))
+        let entries: Vec<_> = keys.iter().zip(&values).collect();
+        self.call(py, timeout, |store| store.imulti_set(&entries))
     }
 
-    fn check(&self, py: Python<'_>, keys: Vec<Text>) -> Outcome<bool> {
-        wait(py, || self.0.icheck(&keys))
+    fn check(&self, py: Python<'_>, keys: Vec<Text>, timeout: Duration) -> Outcome<bool> {
+        self.call(py, timeout, |store| store.icheck(&keys))
     }
 
     fn wait(&self, py: Python<'_>, keys: Vec<Text>, timeout: Duration) -> Outcome<()> {
-        wait(py, || self.within(timeout).iwait(&keys))
+        self.call(py, timeout, |store| store.iwait(&keys))
     }
 
     fn barrier(&self, py: Python<'_>, key: Text, count: i64, timeout: Duration) -> Outcome<()> {
-        wait(py, || self.within(timeout).ibarrier(&key, count))
+        self.call(py, timeout, |store| store.ibarrier(&key, count))
     }
 
-    fn delete_key(&self, py: Python<'_>, key: Text) -> Outcome<bool> {
-        wait(py, || self.0.idelete_key(&key))
+    fn delete_key(&self, py: Python<'_>, key: Text, timeout: Duration) -> Outcome<bool> {
+        self.call(py, timeout, |store| store.idelete_key(&key))
     }
 
-    fn num_keys(&self, py: Python<'_>) -> Outcome<u64> {
-        wait(py, || self.0.inum_keys())
+    fn num_keys(&self, py: Python<'_>, timeout: Duration) -> Outcome<u64> {
+        self.call(py, timeout, Inner::inum_keys)
     }
 
-    fn list_keys(&self, py: Python<'_>) -> Outcome<Vec<String>> {
-        let keys = wait(py, || self.0.ikeys())?;
+    fn list_keys(&self, py: Python<'_>, timeout: Duration) -> Outcome<Vec<String>> {
+        let keys = self.call(py, timeout, Inner::ikeys)?;
         Ok(keys.iter().map(|key| String::from_utf8_lossy(key).into_owned()).collect())
     }
 
-    fn queue_push(&self, py: Python<'_>, key: Text, item: Text) -> Outcome<()> {
-        wait(py, || self.0.iqueue_push(&key, &item))
+    fn queue_push(&self, py: Python<'_>, key: Text, item: Text, timeout: Duration) -> Outcome<()> {
+        self.call(py, timeout, |store| store.iqueue_push(&key, &item))
     }
 
-    /// With no timeout it does not wait, and gives `None` for an empty queue.
-    fn queue_pop<'py>(
+    /// Unless it is to `block`, it gives `None` for an empty queue.
+    fn queue_pop(
         &self,
-        py: Python<'py>,
+        py: Python<'_>,
         key: Text,
-        timeout: Option<Duration>,
-    ) -> Outcome<Option<Bound<'py, PyBytes>>> {
-        let item = match timeout {
-            Some(timeout) => Some(wait(py, || self.within(timeout).iqueue_pop(&key))?),
-            None => wait(py, || self.0.iqueue_try_pop(&key))?,
+        block: bool,
+        timeout: Duration,
+    ) -> Outcome<Option<Py<PyBytes>>> {
+        let item = match block {
+            true => Some(self.call(py, timeout, |store| store.iqueue_pop(&key))?),
+            false => self.call(py, timeout, |store| store.iqueue_try_pop(&key))?,
         };
         Ok(item.map(|item| self.bytes(py, item)))
     }
 
-    fn queue_len(&self, py: Python<'_>, key: Text) -> Outcome<u64> {
-        wait(py, || self.0.iqueue_len(&key))
+    fn queue_len(&self, py: Python<'_>, key: Text, timeout: Duration) -> Outcome<u64> {
+        self.call(py, timeout, |store| store.iqueue_len(&key))
     }
 
     fn close(&self, py: Python<'_>, linger: Duration) -> Outcome<()> {
@@ -147,14 +157,19 @@ impl Store {
 }
 
 impl Store {
-    fn bytes<'py>(&self, py: Python<'py>, value: Vec<u8>) -> Bound<'py, PyBytes> {
-        let bytes = PyBytes::new(py, &value);
-        self.0.recycle(value);
-        bytes
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        timeout: Duration,
+        start: impl FnOnce(&Inner) -> Result<Request<T>> + Send,
+    ) -> Outcome<T> {
+        let timeout = if timeout == NO_LIMIT { Duration::MAX } else { timeout };
+        wait(py, || start(&self.0.with_timeout(timeout)))
     }
 
-    /// To PyTorch, a timeout of zero is no limit.
-    fn within(&self, timeout: Duration) -> rankwire::store::Store {
-        self.0.with_timeout(if timeout.is_zero() { Duration::MAX } else { timeout })
+    fn bytes(&self, py: Python<'_>, value: Vec<u8>) -> Py<PyBytes> {
+        let bytes = PyBytes::new(py, &value).unbind();
+        self.0.recycle(value);
+        bytes
     }
 }

@@ -4,8 +4,9 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwire::{Cancel, Cause, Error, Request, Result};
+use rankwire::{Cancel, Cause, Config, Error, Request, Result};
 
+use crate::config::{Options, config};
 use crate::error::{Outcome, Raised};
 use crate::logging;
 
@@ -28,6 +29,17 @@ pub(crate) fn wait<T: Send>(
         py.detach(move || drop(request));
     }
     outcome
+}
+
+/// Waits for a request that reads the settings as it starts. It starts while we are attached, or
+/// another Python thread could change the environment as it is read.
+pub(crate) fn wait_configured<T: Send>(
+    py: Python<'_>,
+    options: Option<&Options>,
+    start: impl FnOnce(&Config) -> Result<Request<T>>,
+) -> Outcome<T> {
+    let request = start(&config(py, options)?);
+    wait(py, || request)
 }
 
 /// Waits for a call that has no request, on a thread of its own. `cancel` must end it.

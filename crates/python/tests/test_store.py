@@ -272,3 +272,61 @@ def test_a_store_takes_its_timeout_from_the_settings(address):
     server = Store.serve(**address)
     timeouts = [Store.connect(**address, timeout=seconds).timeout for seconds in (7, math.inf)]
     assert [server.timeout, *timeouts] == [timedelta(seconds=30), timedelta(seconds=7), timedelta()]
+
+
+def test_set_timeout_bounds_a_call_that_waits_for_no_key(script, address):
+    code = "from rankwire.torch import Store\nstore = Store.serve(root=sys.argv[1], job_key=sys.argv[2])\ninput()"
+    server = script(code, *address.values())
+    store = Store.connect(**address, timeout=math.inf)
+    assert store.add("n", 1) == 1
+    server.send_signal(signal.SIGSTOP)
+    os.waitpid(server.pid, os.WUNTRACED)
+    store.set_timeout(BRIEF)
+    with pytest.raises(dist.DistStoreError) as caught:
+        store.add("n", 1)
+    assert caught.value.cause == "peer-stalled"
+
+
+def test_a_server_waits_for_a_slower_client_as_it_exits(script, address):
+    code = """
+from rankwire.torch import Store
+store = Store.serve(root=sys.argv[1], job_key=sys.argv[2])
+store.barrier("both", 2)
+print("exiting")
+"""
+    server, store = script(code, *address.values()), Store.connect(**address)
+    store.barrier("both", 2)
+    assert server.stdout.readline() == "exiting\n"
+    time.sleep(0.7)
+    assert store.get("both") == b"2"
+    store.close(1.0)
+    assert server.finish() == ("", "")
+
+
+def test_a_store_is_freed_with_its_last_reference_though_it_was_cloned(address):
+    gc.disable()
+    try:
+        for _ in range(2):
+            assert Store.serve(**address).clone().clone().add("n", 1) == 1
+    finally:
+        gc.enable()
+
+
+def test_the_environment_may_change_on_another_thread(script):
+    code = """
+import os, threading, time
+from rankwire._native import Store
+
+def change():
+    while True:
+        os.environ.update({f"X{n}": str(time.time()) for n in range(300)})
+        for n in range(300):
+            del os.environ[f"X{n}"]
+
+server = Store.serve(name=str(os.getpid()))
+threading.Thread(target=change, daemon=True).start()
+until = time.monotonic() + 3
+while time.monotonic() < until:
+    Store.connect(name=str(os.getpid()))
+"""
+    assert script(code).finish() == ("", "")
