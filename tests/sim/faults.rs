@@ -19,6 +19,15 @@ async fn keep_calling(world: Group) -> Result<()> {
     Ok(())
 }
 
+#[track_caller]
+fn assert_true_causes(seeds: &[u64]) {
+    for &seed in seeds {
+        let trial = Trial::new(seed);
+        let run = trial.run();
+        assert_eq!(trial.judge(&run), None, "{run}");
+    }
+}
+
 #[test]
 fn one_or_two_faults_at_random_moments() {
     let all = seeds(10_000);
@@ -81,14 +90,15 @@ fn a_flipped_bit_never_hangs_or_panics() {
 /// Seeds past the first 10,000 that once ended in an echo, or blamed a healthy rank.
 #[test]
 fn rare_races() {
-    for seed in [
+    assert_true_causes(&[
         19_636, 31_639, 49_596, 65_350, 96_535, 103_147, 115_373, 148_864, 187_768, 228_214,
         689_356,
-    ] {
-        let trial = Trial::new(seed);
-        let run = trial.run();
-        assert_eq!(trial.judge(&run), None, "{run}");
-    }
+    ]);
+}
+
+#[test]
+fn a_rank_that_has_closed_the_world_passes_its_failure_on() {
+    assert_true_causes(&[263_369, 322_469, 406_511, 428_766, 438_559, 487_631]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::request::{Request, Work};
 use super::wire::Control;
 use super::{GroupId, LinkId, Map, Node, Outcome, RequestId};
 use crate::error::Phase;
-use crate::{Cause, Error};
+use crate::{Cause, Error, RankSet};
 
 /// How many closed groups are remembered, to answer peers that are still in them.
 const REMEMBERED: usize = 4096;
@@ -23,6 +23,16 @@ const HURRY: Duration = Duration::from_millis(30);
 pub(super) struct Closed {
     failures: Map<GroupId, Option<Error>>,
     order: VecDeque<GroupId>,
+    /// There once we have closed the world in good health.
+    pub world: Option<ClosedWorld>,
+}
+
+/// The world goes on without us, and our links may be the only way between its other ranks.
+pub(super) struct ClosedWorld {
+    /// The others that have closed it, whose death would not fail it.
+    pub left: RankSet,
+    /// What has failed it since. We still deliver what we sent, as our caller was told nothing.
+    pub failure: Option<Error>,
 }
 
 pub(super) struct Leaving {
@@ -46,6 +56,10 @@ enum Step {
 impl Closed {
     pub(super) fn get(&self, id: GroupId) -> Option<&Option<Error>> {
         self.failures.get(&id)
+    }
+
+    pub(super) fn late_failure(&self) -> Option<&Error> {
+        self.world.as_ref()?.failure.as_ref()
     }
 
     fn insert(&mut self, id: GroupId, failure: Option<Error>) {
@@ -81,6 +95,9 @@ impl Node {
             for link in linked.filter_map(|(_, peer)| peer.link) {
                 self.links.send(link, &Control::Leave(id));
             }
+        }
+        if id == GroupId::WORLD && group.failure.is_none() {
+            self.closed.world = Some(ClosedWorld { left: group.left, failure: None });
         }
         self.closed.insert(id, group.failure);
         for subset in group.subsets {
@@ -232,6 +249,9 @@ impl Node {
     }
 
     pub(super) fn handle_leave(&mut self, from: u32, id: GroupId) {
+        if let (GroupId::WORLD, Some(world)) = (id, &mut self.closed.world) {
+            world.left.insert(from);
+        }
         let Ok(Some(group)) = self.receiving(id) else { return };
         group.left.insert(from);
         for request in self.requests.select(|request| request.group == id) {

@@ -133,6 +133,9 @@ impl Node {
             return;
         }
         self.dead.push((rank, error.clone()));
+        if self.closed.world.as_ref().is_some_and(|world| !world.left.contains(rank)) {
+            self.relay(&error, Some(rank));
+        }
         let holding = self.groups.iter().filter_map(|(&id, group)| {
             let holds =
                 group.members.as_ref()?.rank_of(rank).is_some() && !group.left.contains(rank);

@@ -53,7 +53,10 @@ impl Node {
         if self.receiving(group).is_ok_and(|group| group.is_some()) {
             self.spread(group, error.clone(), dead);
         } else {
-            // We have closed it, and pass nothing on. But a rank that is owed a message must hear why.
+            if group == GroupId::WORLD {
+                self.relay(&error, dead);
+            }
+            // A rank that is owed a message must hear why, though it may have no link yet.
             for receiver in self.offers.receivers(group).iter() {
                 self.tell(receiver, &Control::Fail { group, error: error.clone(), dead });
             }
@@ -74,6 +77,18 @@ impl Node {
         self.announce(id, dead);
         self.lose_offers(|group, _| group == id, &error);
         self.clear_group(id, &error);
+    }
+
+    /// Passes on the first failure of a world that we have closed.
+    fn relay(&mut self, error: &Error, dead: Option<u32>) {
+        let Some(world) = self.closed.world.as_mut().filter(|world| world.failure.is_none()) else {
+            return;
+        };
+        world.failure = Some(error.clone());
+        let fail = Control::Fail { group: GroupId::WORLD, error: error.clone(), dead };
+        for link in self.links.select(|link| link.role != Role::Stray) {
+            self.links.send(link, &fail);
+        }
     }
 
     fn announce(&mut self, id: GroupId, dead: Option<u32>) {
@@ -133,7 +148,8 @@ impl Node {
     /// Tells a new link's peer of the failed groups that it is in.
     pub(super) fn tell_failures(&mut self, link: LinkId) {
         let Some(rank) = self.links.get(link).map(|link| link.peer.rank) else { return };
-        if let (Some(_), Some(Some(error))) = (&self.leaving, self.closed.get(GroupId::WORLD)) {
+        let at_close = self.leaving.as_ref().and(self.closed.get(GroupId::WORLD));
+        if let Some(error) = at_close.and_then(Option::as_ref).or(self.closed.late_failure()) {
             self.links.send(
                 link,
                 &Control::Fail { group: GroupId::WORLD, error: error.clone(), dead: None },
