@@ -102,6 +102,11 @@ fn a_rank_that_has_closed_the_world_passes_its_failure_on() {
 }
 
 #[test]
+fn no_answer_overtakes_a_death_that_is_in_doubt() {
+    assert_true_causes(&[425_358]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);

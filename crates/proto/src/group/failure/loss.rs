@@ -8,6 +8,8 @@ use crate::{Cause, Error};
 
 /// How long the tree may take to explain an end that could be an echo.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(200);
+/// How many questions wait for one doubt. Any more are answered at once.
+const MAX_HELD: usize = 1 << 16;
 
 /// A rank whose link ended before it could say why. It may have left while we dialled it, or have
 /// failed with the cause stuck behind a large message.
@@ -17,6 +19,8 @@ pub(in crate::group) struct Doubt {
     error: Error,
     /// Whether a link ended. If not, a dial found the rank gone, which is no sign of a crash.
     was_linked: bool,
+    /// The origin and target of each question that the tree would have passed through that rank.
+    held: Vec<(u32, u32)>,
 }
 
 impl Node {
@@ -42,9 +46,13 @@ impl Node {
             (State::Dialling, Some(error)) if error.cause == Cause::PeerExited => {
                 match self.doubts.last() {
                     // What is in doubt may be why it has gone.
-                    Some(&Doubt { until, .. }) => {
-                        self.doubts.push(Doubt { rank, until, error, was_linked: false })
-                    }
+                    Some(&Doubt { until, .. }) => self.doubts.push(Doubt {
+                        rank,
+                        until,
+                        error,
+                        was_linked: false,
+                        held: Vec::new(),
+                    }),
                     None => self.peer_left(rank, error),
                 }
             }
@@ -55,7 +63,8 @@ impl Node {
                 if let Some(doubt) = doubt.filter(|_| error.cause == Cause::PeerExited) {
                     let until = self.now + doubt;
                     let at = self.doubts.partition_point(|other| other.until <= until);
-                    self.doubts.insert(at, Doubt { rank, until, error, was_linked: true });
+                    let doubt = Doubt { rank, until, error, was_linked: true, held: Vec::new() };
+                    self.doubts.insert(at, doubt);
                     self.ask(rank);
                 } else {
                     self.bury(rank, error);
@@ -76,13 +85,28 @@ impl Node {
     pub(in crate::group) fn expire_doubts(&mut self) {
         let now = self.now;
         let due: Vec<Doubt> = self.doubts.extract_if(.., |doubt| doubt.until <= now).collect();
-        for Doubt { rank, error, was_linked, .. } in due {
+        for Doubt { rank, error, was_linked, held, .. } in due {
             if was_linked {
                 self.bury(rank, error);
             } else if !self.is_gone(rank) {
                 self.peer_left(rank, error);
             }
+            held.into_iter().for_each(|(origin, target)| self.route_ask(origin, target));
         }
+    }
+
+    /// Keeps a question while the next rank on its way is in doubt. An answer that came before
+    /// the cause would have the asker blame a rank that only went because of it.
+    pub(in crate::group) fn hold_ask(&mut self, origin: u32, target: u32) -> bool {
+        let me = self.me.id.rank;
+        let next = self.table.as_ref().and_then(|table| table.toward(me, target));
+        let Some(next) = next.filter(|&next| origin != me && !self.is_gone(next)) else {
+            return false;
+        };
+        let doubt = self.doubts.iter_mut().find(|doubt| doubt.rank == next);
+        let Some(doubt) = doubt.filter(|doubt| doubt.held.len() < MAX_HELD) else { return false };
+        doubt.held.push((origin, target));
+        true
     }
 
     /// The error for a link to `rank` that ended with no goodbye.

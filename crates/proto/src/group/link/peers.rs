@@ -154,7 +154,7 @@ impl Node {
         }
     }
 
-    pub(super) fn route_ask(&mut self, origin: u32, target: u32) {
+    pub(in crate::group) fn route_ask(&mut self, origin: u32, target: u32) {
         if target == self.me.id.rank {
             return self.links.act(Action::Asked(Some(origin)));
         }
@@ -163,6 +163,7 @@ impl Node {
         }
         match self.tree_link_toward(target) {
             Some(link) => self.links.send(link, &Control::Ask { origin, target }),
+            None if self.hold_ask(origin, target) => {}
             None => self.route_answer(origin, target, Answer::Unknown),
         }
     }
