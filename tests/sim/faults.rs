@@ -107,6 +107,11 @@ fn no_answer_overtakes_a_death_that_is_in_doubt() {
 }
 
 #[test]
+fn a_closing_rank_has_left_the_groups_that_it_never_made() {
+    assert_true_causes(&[214_849, 444_831]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);

@@ -244,6 +244,8 @@ impl Node {
         match self.closed.get(group).cloned() {
             Some(Some(error)) => self.tell(from, &Control::Fail { group, error, dead: None }),
             Some(None) => self.tell(from, &Control::Leave(group)),
+            // We will never make it, and our goodbye may wait long for a rank that is stopped.
+            None if self.is_leaving() => self.tell(from, &Control::Leave(group)),
             None => {}
         }
     }

@@ -131,7 +131,8 @@ impl Node {
             blame: Blame::default(),
         };
         let depth = question.depth.min(DEPTH);
-        if matches!(question.topic, Topic::Anyone(group) if self.closed.get(group).is_some()) {
+        let has_left = |group| self.is_leaving() || self.closed.get(group).is_some();
+        if matches!(question.topic, Topic::Anyone(group) if has_left(group)) {
             inquiry.blame.left.insert(self.me.id.rank);
             return self.open_inquiry(inquiry);
         }
