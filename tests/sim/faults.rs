@@ -112,6 +112,11 @@ fn a_closing_rank_has_left_the_groups_that_it_never_made() {
 }
 
 #[test]
+fn a_rank_that_dies_as_it_closes_is_named_by_those_that_it_had_told() {
+    assert_true_causes(&[80_181]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);

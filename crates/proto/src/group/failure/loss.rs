@@ -137,6 +137,14 @@ impl Node {
         self.add_last_words(rank, error)
     }
 
+    /// The death that explains why `rank` has gone from a group without a word. A member that dies
+    /// as it closes fails the group only on the ranks that its `Leave` did not reach.
+    pub(super) fn death_behind(&self, id: GroupId, rank: u32) -> Option<&Error> {
+        let left = &self.groups.get(&id)?.left;
+        let (_, death) = self.dead.iter().find(|(dead, _)| left.contains(*dead))?;
+        (!left.contains(rank)).then_some(death)
+    }
+
     /// Adds the failure that a rank last told us of, which may be why it has gone.
     pub(in crate::group) fn add_last_words(&self, rank: u32, error: Error) -> Error {
         let Some((when, words)) = self.peers.get(&rank).and_then(|p| p.last_words.as_deref())

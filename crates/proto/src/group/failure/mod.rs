@@ -227,6 +227,10 @@ impl Node {
             return false;
         }
         let error = self.leaver(rank, &self.describe(request));
+        let error = match self.death_behind(group, rank) {
+            Some(death) => death.clone().with_note(&error.summary),
+            None => error,
+        };
         match request.work {
             Work::Receive(_) => self.fail_receive(id, error),
             _ => {
