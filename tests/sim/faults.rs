@@ -117,6 +117,11 @@ fn a_rank_that_dies_as_it_closes_is_named_by_those_that_it_had_told() {
 }
 
 #[test]
+fn a_peer_that_hangs_up_after_our_goodbye_has_not_died() {
+    assert_true_causes(&[506_503, 506_534, 537_506, 547_076, 577_033, 617_921, 703_008]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);

@@ -31,7 +31,9 @@ impl Node {
         let error = link.trouble.clone().filter(|it| it.cause == Cause::MtuBlackHole).or(error);
         // When both dial at once, the peer may drop a dial that has just got through.
         let dropped = link.second && !link.decoder.has_begun() && error.is_none();
-        let says_nothing = dropped || link.role == Role::Stray || state == State::Finishing;
+        // A peer answers our goodbye by closing.
+        let expected = matches!(state, State::Finishing | State::Draining);
+        let says_nothing = dropped || expected || link.role == Role::Stray;
         let doubt = match link.role {
             Role::Direct => Some(BENEFIT_OF_DOUBT),
             // If the tree is broken here, that explains the others, so it goes first.
