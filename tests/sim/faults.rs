@@ -122,6 +122,11 @@ fn a_peer_that_hangs_up_after_our_goodbye_has_not_died() {
 }
 
 #[test]
+fn a_rank_that_is_out_of_reach_is_not_said_to_have_left() {
+    assert_true_causes(&[553_250]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);
