@@ -28,6 +28,15 @@ fn assert_true_causes(seeds: &[u64]) {
     }
 }
 
+/// Like `assert_true_causes`, for a trial with another network and other moments for its faults.
+#[track_caller]
+fn assert_true_variant(seed: u64, network: u64, faults: &[(Duration, Fault)]) {
+    let mut trial = Trial::new(seed);
+    (trial.scenario.seed, trial.scenario.faults) = (seed ^ network << 32, faults.to_vec());
+    let run = trial.run();
+    assert_eq!(trial.judge(&run), None, "{run}");
+}
+
 #[test]
 fn one_or_two_faults_at_random_moments() {
     let all = seeds(10_000);
@@ -275,4 +284,13 @@ fn a_closing_rank_that_drops_a_message_tells_its_receiver_why() {
     trial.scenario.seed ^= 0x8809 << 32;
     let run = trial.run();
     assert_eq!(trial.judge(&run), None, "{run}");
+}
+
+#[test]
+fn a_close_that_finds_its_receiver_gone_reports_why_it_went() {
+    assert_true_variant(
+        0xa4c47c15,
+        0xea58,
+        &[(Duration::from_micros(8_397), Fault::Stop(1, None))],
+    );
 }

@@ -159,6 +159,11 @@ impl Node {
 
     /// The close is at its deadline, and goes on with something undelivered.
     pub(super) fn give_up_flush(&mut self, why: Error) {
+        let why = match self.closed.late_failure() {
+            // The receiver no longer listens because the world has failed.
+            Some(failure) if why.cause == Cause::Refused => failure.clone().with_note(&why.summary),
+            _ => why,
+        };
         if let Some(leaving) = self.leaving.as_mut().filter(|leaving| leaving.step == Step::Flush) {
             (leaving.until, leaving.failure) = (Some(self.now), Some(why.with_phase(Phase::Close)));
         }
