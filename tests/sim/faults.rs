@@ -136,6 +136,11 @@ fn a_rank_that_is_out_of_reach_is_not_said_to_have_left() {
 }
 
 #[test]
+fn a_rank_that_is_only_late_makes_the_right_call() {
+    assert_true_causes(&[664_700, 692_866]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);
@@ -293,4 +298,9 @@ fn a_close_that_finds_its_receiver_gone_reports_why_it_went() {
         0xea58,
         &[(Duration::from_micros(8_397), Fault::Stop(1, None))],
     );
+}
+
+#[test]
+fn a_kill_among_the_last_writes_counts_as_one() {
+    assert_true_variant(0x797acb8c, 0xb4f, &[(Duration::ZERO, Fault::Kill(0, 19))]);
 }

@@ -239,7 +239,8 @@ impl Driver<'_, '_> {
         match (self.process.rank(), &self.process.life) {
             (Some(_), Life::Running(_)) if exits => {
                 self.flush();
-                self.exit();
+                // A kill may land among its last writes.
+                if self.process.writes_left == 0 { self.die() } else { self.exit() }
             }
             (Some(rank), Life::Running(_)) => {
                 let request = rank.node.borrow_mut().leave();

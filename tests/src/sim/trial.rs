@@ -97,7 +97,7 @@ impl Trial {
                 _ => {}
             }
             if slips.any(|slip| slip.2 == Slip::Mismatch) {
-                self.disputed_call(own.is_some()).play(world, 100).await?;
+                self.disputed_call(own == Some(Slip::Mismatch)).play(world, 100).await?;
             }
             step.play(world, number as u64).await?;
         }
