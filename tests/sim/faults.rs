@@ -141,6 +141,23 @@ fn a_rank_that_is_only_late_makes_the_right_call() {
 }
 
 #[test]
+fn a_second_claimant_that_nobody_noticed_is_told_that_it_may_be_one() {
+    let seeds = [296_357, 328_792, 341_076, 382_268, 591_327];
+    assert_true_causes(&seeds);
+    for seed in seeds {
+        let run = Trial::new(seed).run();
+        let left_out = run.endings.iter().find(|ending| ending.joined_at.is_none()).unwrap();
+        let error = left_out.error.as_ref().unwrap();
+        assert!(error.to_string().contains("another process as rank"), "{error}");
+    }
+}
+
+#[test]
+fn a_rank_that_said_goodbye_first_leaves_a_gap() {
+    assert_true_causes(&[547_186, 588_629]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);
@@ -303,4 +320,27 @@ fn a_close_that_finds_its_receiver_gone_reports_why_it_went() {
 #[test]
 fn a_kill_among_the_last_writes_counts_as_one() {
     assert_true_variant(0x797acb8c, 0xb4f, &[(Duration::ZERO, Fault::Kill(0, 19))]);
+}
+
+/// This does without the judge, which takes a rank's word for what it had heard.
+#[test]
+fn a_failure_passes_through_a_rank_that_is_closing() {
+    for (fault, cause) in
+        [(Fault::Kill(2, 0), Cause::PeerExited), (Fault::Abort(2), Cause::Aborted)]
+    {
+        let run = Scenario::calm(0..4).with_fault(50 * MS, fault).run(async |world| {
+            match world.rank() {
+                // The top of the tree, whose close waits for rank 3.
+                0 => world.send(3, 0, vec![0; 200_000]).await,
+                rank => {
+                    world.sleep(SECOND).await;
+                    world.receive(Some(if rank == 1 { 3 } else { 1 }), 0).await.map(drop)
+                }
+            }
+        });
+        for ending in [&run.endings[1], &run.endings[3]] {
+            let named = ending.error.as_ref().map(|error| (error.cause, error.ranks.to_string()));
+            assert_eq!(named, Some((cause, "2".into())), "{run}");
+        }
+    }
 }

@@ -43,6 +43,7 @@ impl Driver<'_, '_> {
         for _ in 0..BATCH {
             let Some((id, segment)) = self.process.inbox.pop_front() else { break };
             self.handle_segment(id, segment);
+            self.note_knowledge();
         }
         if self.process.inbox.is_empty() && self.process.rank().is_some() {
             self.set_time();
@@ -63,6 +64,12 @@ impl Driver<'_, '_> {
         if let Some(rank) = self.process.rank() {
             rank.node.borrow_mut().set_time(self.job.epoch + self.now);
         }
+    }
+
+    fn note_knowledge(&mut self) {
+        let can_tell = |node: &Node| node.knows_world_failed() && !node.has_said_goodbye();
+        let now = self.process.rank().is_some_and(|rank| can_tell(&rank.node.borrow()));
+        self.process.ending.could_tell |= now;
     }
 
     fn set_timer(&mut self) {
@@ -123,6 +130,7 @@ impl Driver<'_, '_> {
     /// Carries out actions and writes, in the order that [`Machine`] asks for.
     pub(super) fn flush(&mut self) {
         let Some(brain) = self.process.brain.clone() else { return };
+        self.note_knowledge();
         loop {
             if let Some(action) = brain.with(|machine| machine.poll_action()) {
                 self.act(action);

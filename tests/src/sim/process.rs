@@ -283,6 +283,9 @@ impl Driver<'_, '_> {
     fn exit(&mut self) {
         self.addresses().for_each(|address| self.stop_listening(address));
         let blocked = self.process.open_sockets().any(|id| self.network.is_blocked(id));
+        let greeted =
+            self.process.sockets.iter().filter(|(_, s)| matches!(s, Stage::Answering(..)));
+        self.process.ending.unproven = greeted.map(|(&id, _)| self.network.peer(id)).collect();
         let ending =
             Ending { gone_at: Some(self.now), lost_output: blocked, ..self.process.ending.clone() };
         let old =

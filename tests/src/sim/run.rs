@@ -36,6 +36,10 @@ pub struct Ending {
     pub in_subgroup: bool,
     /// The group of all ranks had failed when it finished.
     pub world_failed: bool,
+    /// It knew of that failure while it was still in the tree.
+    pub could_tell: bool,
+    /// The processes whose hello it had answered, and whose proof it never read.
+    pub unproven: Vec<usize>,
     /// A fault killed it, or stopped it for good.
     pub struck: bool,
     /// It went with output that a full socket had not taken.

@@ -42,6 +42,7 @@ impl Truth<'_> {
             {
                 true
             }
+            Cause::PeerExited if self.came_unnoticed(witness, peer) => true,
             Cause::PeerExited if error.ranks.is_empty() => {
                 self.has(Fault::KillRoot) || self.was_reset(witness, self.root())
             }
@@ -102,8 +103,10 @@ impl Truth<'_> {
         let (ending, report) = (&self.run.endings[index], &self.run.endings[reporter]);
         // A rank that gives up over one group is really gone from the others.
         let other_group = report.in_subgroup || !ending.world_failed;
+        // A rank that said goodbye before the cause came to it has no link left to pass it on.
         let tree_had_gaps = self.run.survivors().any(|(_, other)| {
-            other.joined_at.is_some() && !other.world_failed && other.finished_at < ending.gone_at
+            let unaware = !other.world_failed && !other.could_tell;
+            other.joined_at.is_some() && unaware && other.finished_at < report.finished_at
         });
         let too_late = report.joined_at.is_none() && self.was_held_up();
         let untold = other_group || tree_had_gaps || too_late || ending.lost_output;
@@ -132,6 +135,15 @@ impl Truth<'_> {
             Some(owner) if self.run.endings[owner].struck => true,
             _ => self.has(Fault::KillRoot) || excused && self.run.root_gone_at.is_some(),
         }
+    }
+
+    /// Whether a second claimant's parent joined and went before it had read the claimant's proof.
+    /// No process then knew of both claims, and the claimant never had a link to hear anything on.
+    fn came_unnoticed(&self, index: usize, parent: usize) -> bool {
+        let parent = self.run.endings.get(parent).filter(|parent| parent.joined_at.is_some());
+        parent.is_some_and(|parent| parent.unproven.contains(&index))
+            && self.is_duplicate(index)
+            && self.run.endings[index].joined_at.is_none()
     }
 
     /// With no root, a rank that comes after the join has ended starts one of its own.

@@ -176,7 +176,8 @@ impl Node {
         }
     }
 
-    pub(super) fn has_said_goodbye(&self) -> bool {
+    /// Whether it has said goodbye to the tree, so that it passes nothing on.
+    pub fn has_said_goodbye(&self) -> bool {
         self.leaving.as_ref().is_some_and(|leaving| leaving.step >= Step::TreeLinks)
     }
 

@@ -35,6 +35,13 @@ impl Node {
         }
     }
 
+    /// Whether this rank knows that the world has failed, though it may have closed it.
+    pub fn knows_world_failed(&self) -> bool {
+        self.failure(GroupId::WORLD).is_some()
+            || self.closed.get(GroupId::WORLD).is_some_and(Option::is_some)
+            || self.closed.late_failure().is_some()
+    }
+
     pub(super) fn phase(&self) -> Phase {
         if self.table.is_some() { Phase::Call } else { Phase::Join }
     }

@@ -165,6 +165,7 @@ impl Node {
         }
         let table =
             join.top.as_mut().filter(|_| role == Role::Root).and_then(|top| top.table.take());
+        let was_parent = join.parent == Some(id);
         join.root = join.root.filter(|&root| root != id);
         join.parent = join.parent.filter(|&parent| parent != id);
         self.links.close(id);
@@ -180,7 +181,14 @@ impl Node {
                 }
                 self.fail_after(FIRST_HAND, error);
             }
-            (_, _, error) => self.fail(GroupId::WORLD, self.loss(peer.rank, error)),
+            (_, _, error) => {
+                let mut error = self.loss(peer.rank, error);
+                if was_parent && unanswered && error.cause == Cause::PeerExited {
+                    let me = self.me.id.rank;
+                    error = error.with_note(format!("it had sent nothing, so it is also possible that the job ran with another process as rank {me}"));
+                }
+                self.fail(GroupId::WORLD, error);
+            }
         }
     }
 
