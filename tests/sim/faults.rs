@@ -158,6 +158,11 @@ fn a_rank_that_said_goodbye_first_leaves_a_gap() {
 }
 
 #[test]
+fn a_link_that_the_peer_never_saw_waits_for_the_tree() {
+    assert_true_causes(&[714_288, 1_055_559, 1_116_241, 1_229_782]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);

@@ -8,6 +8,8 @@ use crate::{Cause, Error};
 
 /// How long the tree may take to explain an end that could be an echo.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(200);
+/// How long a tree that is held up may take, if the peer may never have seen the link.
+const LONGEST_DOUBT: Duration = Duration::from_secs(5);
 /// How many questions wait for one doubt. Any more are answered at once.
 const MAX_HELD: usize = 1 << 16;
 
@@ -19,6 +21,8 @@ pub(in crate::group) struct Doubt {
     error: Error,
     /// Whether a link ended. If not, a dial found the rank gone, which is no sign of a crash.
     was_linked: bool,
+    /// The doubt is renewed up to this time, until the tree answers.
+    renew_until: Option<Instant>,
     /// The origin and target of each question that the tree would have passed through that rank.
     held: Vec<(u32, u32)>,
 }
@@ -39,6 +43,8 @@ impl Node {
             // If the tree is broken here, that explains the others, so it goes first.
             _ => link.decoder.is_mid_frame().then_some(BENEFIT_OF_DOUBT / 2),
         };
+        // It may have failed and gone before it read our proof, with no link to say why on.
+        let unseen = link.role == Role::Direct && !link.decoder.has_begun();
         if self.table.is_none() && !says_nothing {
             return self.join_link_ended(id, error);
         }
@@ -53,6 +59,7 @@ impl Node {
                         until,
                         error,
                         was_linked: false,
+                        renew_until: None,
                         held: Vec::new(),
                     }),
                     None => self.peer_left(rank, error),
@@ -63,11 +70,12 @@ impl Node {
             (_, error) => {
                 let error = self.loss(rank, error);
                 if let Some(doubt) = doubt.filter(|_| error.cause == Cause::PeerExited) {
-                    let until = self.now + doubt;
-                    let at = self.doubts.partition_point(|other| other.until <= until);
-                    let doubt = Doubt { rank, until, error, was_linked: true, held: Vec::new() };
-                    self.doubts.insert(at, doubt);
-                    self.ask(rank);
+                    let longest =
+                        self.timeout.map_or(LONGEST_DOUBT, |it| LONGEST_DOUBT.min(it / 2));
+                    let (until, renew_until) =
+                        (self.now + doubt, unseen.then(|| self.now + longest));
+                    let held = Vec::new();
+                    self.doubt(Doubt { rank, until, error, was_linked: true, renew_until, held });
                 } else {
                     self.bury(rank, error);
                 }
@@ -75,9 +83,18 @@ impl Node {
         }
     }
 
+    fn doubt(&mut self, doubt: Doubt) {
+        let (rank, at) = (doubt.rank, self.doubts.partition_point(|it| it.until <= doubt.until));
+        self.doubts.insert(at, doubt);
+        self.ask(rank);
+    }
+
     /// Takes an answer about a rank, if it was a doubt that asked.
     pub(in crate::group) fn settle_doubt(&mut self, rank: u32, answer: &Answer) -> bool {
-        let doubted = self.doubts.iter().any(|doubt| doubt.rank == rank && doubt.was_linked);
+        let mut doubted = false;
+        for doubt in self.doubts.iter_mut().filter(|doubt| doubt.rank == rank && doubt.was_linked) {
+            (doubted, doubt.renew_until) = (true, None);
+        }
         if doubted && matches!(answer, Answer::Left) && !self.is_gone(rank) {
             self.peer_said_goodbye(rank);
         }
@@ -87,7 +104,13 @@ impl Node {
     pub(in crate::group) fn expire_doubts(&mut self) {
         let now = self.now;
         let due: Vec<Doubt> = self.doubts.extract_if(.., |doubt| doubt.until <= now).collect();
-        for Doubt { rank, error, was_linked, held, .. } in due {
+        for doubt in due {
+            let explained = self.is_gone(doubt.rank) || self.knows_world_failed();
+            if !explained && doubt.renew_until.is_some_and(|end| now < end) {
+                self.doubt(Doubt { until: now + BENEFIT_OF_DOUBT, ..doubt });
+                continue;
+            }
+            let Doubt { rank, error, was_linked, held, .. } = doubt;
             if was_linked {
                 self.bury(rank, error);
             } else if !self.is_gone(rank) {
