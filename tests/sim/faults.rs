@@ -122,7 +122,7 @@ fn a_closing_rank_has_left_the_groups_that_it_never_made() {
 
 #[test]
 fn a_rank_that_dies_as_it_closes_is_named_by_those_that_it_had_told() {
-    assert_true_causes(&[80_181]);
+    assert_true_causes(&[80_181, 2_857_456]);
 }
 
 #[test]

@@ -21,6 +21,8 @@ pub(in crate::group) struct Doubt {
     error: Error,
     /// Whether a link ended. If not, a dial found the rank gone, which is no sign of a crash.
     was_linked: bool,
+    /// Nothing came on the link, so the peer may never have seen it.
+    unseen: bool,
     /// The doubt is renewed up to this time, until the tree answers.
     renew_until: Option<Instant>,
     /// The origin and target of each question that the tree would have passed through that rank.
@@ -59,6 +61,7 @@ impl Node {
                         until,
                         error,
                         was_linked: false,
+                        unseen: false,
                         renew_until: None,
                         held: Vec::new(),
                     }),
@@ -75,7 +78,15 @@ impl Node {
                     let (until, renew_until) =
                         (self.now + doubt, unseen.then(|| self.now + longest));
                     let held = Vec::new();
-                    self.doubt(Doubt { rank, until, error, was_linked: true, renew_until, held });
+                    self.doubt(Doubt {
+                        rank,
+                        until,
+                        error,
+                        was_linked: true,
+                        unseen,
+                        renew_until,
+                        held,
+                    });
                 } else {
                     self.bury(rank, error);
                 }
@@ -110,7 +121,8 @@ impl Node {
                 self.doubt(Doubt { until: now + BENEFIT_OF_DOUBT, ..doubt });
                 continue;
             }
-            let Doubt { rank, error, was_linked, held, .. } = doubt;
+            let Doubt { rank, error, was_linked, unseen, held, .. } = doubt;
+            let error = if unseen { self.first_cause(GroupId::WORLD, rank, error) } else { error };
             if was_linked {
                 self.bury(rank, error);
             } else if !self.is_gone(rank) {
@@ -162,12 +174,14 @@ impl Node {
         self.add_last_words(rank, error)
     }
 
-    /// The death that explains why `rank` has gone from a group without a word. A member that dies
-    /// as it closes fails the group only on the ranks that its `Leave` did not reach.
-    pub(super) fn death_behind(&self, id: GroupId, rank: u32) -> Option<&Error> {
-        let left = &self.groups.get(&id)?.left;
-        let (_, death) = self.dead.iter().find(|(dead, _)| left.contains(*dead))?;
-        (!left.contains(rank)).then_some(death)
+    /// Puts a death that we saw before the `error` that `rank` has gone without a word. A member
+    /// that dies as it closes fails the group only on the ranks that its `Leave` did not reach.
+    pub(super) fn first_cause(&self, id: GroupId, rank: u32, error: Error) -> Error {
+        let group = self.groups.get(&id).filter(|group| !group.left.contains(rank));
+        match group.and_then(|group| self.dead.iter().find(|dead| group.left.contains(dead.0))) {
+            Some((_, death)) => death.clone().with_note(&error.summary),
+            None => error,
+        }
     }
 
     /// Adds the failure that a rank last told us of, which may be why it has gone.

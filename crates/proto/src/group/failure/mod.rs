@@ -233,11 +233,7 @@ impl Node {
         if !self.has_left(group, rank) {
             return false;
         }
-        let error = self.leaver(rank, &self.describe(request));
-        let error = match self.death_behind(group, rank) {
-            Some(death) => death.clone().with_note(&error.summary),
-            None => error,
-        };
+        let error = self.first_cause(group, rank, self.leaver(rank, &self.describe(request)));
         match request.work {
             Work::Receive(_) => self.fail_receive(id, error),
             _ => {
