@@ -163,6 +163,11 @@ fn a_link_that_the_peer_never_saw_waits_for_the_tree() {
 }
 
 #[test]
+fn an_outage_that_has_healed_is_not_blamed_for_a_stopped_parent() {
+    assert_true_causes(&[2_792_394]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);

@@ -62,6 +62,13 @@ impl Join {
         self.top.as_ref().map_or_else(|| self.missing.clone(), |top| top.roster.missing())
     }
 
+    /// Once the path to this parent works, that to an earlier one no longer explains the wait.
+    pub(super) fn path_is_clear(&mut self, link: LinkId) {
+        if self.parent == Some(link) {
+            self.trouble = None;
+        }
+    }
+
     fn queue(&mut self, check_ins: &[u8]) {
         match self.batches.last_mut() {
             Some(batch) if batch.len() + check_ins.len() <= CHUNK => {

@@ -41,6 +41,9 @@ impl Node {
     /// What is wrong with a dial or a link that may yet heal, or `None` if it has. A wait that
     /// runs out reports this as its cause.
     pub fn handle_trouble(&mut self, id: LinkId, trouble: Option<Error>) {
+        if let (Some(join), None) = (&mut self.join, &trouble) {
+            join.path_is_clear(id);
+        }
         if let Some(link) = self.links.get_mut(id) {
             link.trouble = trouble;
         }
