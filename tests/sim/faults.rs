@@ -168,6 +168,11 @@ fn an_outage_that_has_healed_is_not_blamed_for_a_stopped_parent() {
 }
 
 #[test]
+fn a_tree_that_is_blocked_for_good_brings_no_cause() {
+    assert_true_causes(&[2_548_380, 2_989_000]);
+}
+
+#[test]
 fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
     let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
     let mut run = scenario.run(keep_calling);

@@ -43,6 +43,7 @@ impl Truth<'_> {
                 true
             }
             Cause::PeerExited if self.came_unnoticed(witness, peer) => true,
+            Cause::PeerExited if self.had_no_link(witness, peer) => true,
             Cause::PeerExited if error.ranks.is_empty() => {
                 self.has(Fault::KillRoot) || self.was_reset(witness, self.root())
             }
@@ -144,6 +145,16 @@ impl Truth<'_> {
         parent.is_some_and(|parent| parent.unproven.contains(&index))
             && self.is_duplicate(index)
             && self.run.endings[index].joined_at.is_none()
+    }
+
+    /// Whether a rank failed and went before it had read a dialler's proof, while the tree was
+    /// blocked for good. The cause then had neither that link nor the tree to come by.
+    fn had_no_link(&self, dialler: usize, index: usize) -> bool {
+        let mut faults = self.trial.scenario.faults.iter();
+        let blocked =
+            faults.any(|(_, it)| matches!(it, Fault::Stop(_, None) | Fault::Cut(_, None)));
+        let failed = self.run.endings.get(index).filter(|ending| ending.error.is_some());
+        blocked && failed.is_some_and(|ending| ending.unproven.contains(&dialler))
     }
 
     /// With no root, a rank that comes after the join has ended starts one of its own.
