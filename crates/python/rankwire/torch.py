@@ -47,7 +47,7 @@ def _raises_store_error(call: Callable[_Arguments, _Result]) -> Callable[_Argume
 class Store(dist.Store):
     """A store for the ranks of a group, or from `serve` and `connect` for any processes.
 
-    PyTorch's C++ side does not keep it alive: hold a reference for as long as a process group uses it.
+    PyTorch's C++ side does not keep it alive: hold a reference while anything but the default process group uses it.
     """
 
     timeout: timedelta
@@ -63,14 +63,16 @@ class Store(dist.Store):
     def serve(cls, **options: Unpack[Options]) -> Self:
         """Serves a new store at `root`, as `TCPStore(is_master=True)` does, to whoever has the job's key."""
         store = cls.__new__(cls)._start(_native.Store.serve(**options), None)
-        _served.add(store)
+        _groupless[store] = True
         return store
 
     @classmethod
     @_raises_store_error
     def connect(cls, **options: Unpack[Options]) -> Self:
         """Connects to the store that is served at `root`, or will be within the timeout."""
-        return cls.__new__(cls)._start(_native.Store.connect(**options), None)
+        store = cls.__new__(cls)._start(_native.Store.connect(**options), None)
+        _groupless[store] = False
+        return store
 
     def _start(self, store: _native.Store, group: _native.Group | None) -> Self:
         super().__init__()
@@ -78,6 +80,15 @@ class Store(dist.Store):
         self._clones: list[Store] = []
         self.set_timeout(store.timeout)
         return self
+
+    def __del__(self) -> None:
+        """Lives on for as long as the default process group, if that uses it."""
+        world = None if sys.is_finalizing() else dist.group.WORLD
+        store = world and distributed_c10d._get_default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        if world and store is self:
+            _in_use[world] = self
 
     @_raises_store_error
     def set(self, key: _Text, value: _Text) -> None:
@@ -169,8 +180,10 @@ class Store(dist.Store):
 
 # Every store that `rendezvous` has made and not closed, and whether it was for the default process group.
 _open_stores: list[tuple[Store, bool]] = []
-# The servers that have no group. Their clients too may be a little behind at exit.
-_served: weakref.WeakSet[Store] = weakref.WeakSet()
+# Every store that has no group, and whether it is the server.
+_groupless: weakref.WeakKeyDictionary[Store, bool] = weakref.WeakKeyDictionary()
+# A store that only the default process group refers to.
+_in_use: weakref.WeakKeyDictionary[dist.ProcessGroup, Store] = weakref.WeakKeyDictionary()
 
 
 def rendezvous(url: str, timeout: timedelta | None = None, **_: object) -> Iterator[tuple[Store, int, int]]:
@@ -222,7 +235,8 @@ def _close_stores() -> None:
     # An interactive session keeps its last exception, though that did not end it.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     reason = uncaught and abort_reason(uncaught)
-    for store in [store for store, _ in reversed(_open_stores)] + list(_served):
+    # Servers go last, or they would wait for this process's own clients.
+    for store, _ in [*reversed(_open_stores), *sorted(_groupless.items(), key=lambda entry: entry[1])]:
         with contextlib.suppress(Error):
             if reason and store._group:
                 store._group.abort(reason)

@@ -265,6 +265,17 @@ def test_gloo_runs_on_a_served_store(threads, address):
     assert threads(3, rank) == [6] * 3
 
 
+def test_the_default_process_group_keeps_its_store_alive_and_no_longer(address):
+    for _ in range(2):
+        dist.init_process_group("gloo", store=Store.serve(**address), rank=0, world_size=1)
+        try:
+            gc.collect()
+            dist.barrier(dist.new_group())
+            assert Store.connect(**address).num_keys() > 0
+        finally:
+            dist.destroy_process_group()
+
+
 def test_a_store_takes_its_timeout_from_the_settings(address):
     with pytest.raises(dist.DistStoreError, match=address["root"]) as caught:
         Store.connect(**address, timeout=0.1)
