@@ -1,25 +1,20 @@
-"""rankwire's key-value store as a `torch.distributed.Store`, and the `rankwire://` init method."""
+"""The key-value store as a `torch.distributed.Store`, and how long it lives."""
 
 import atexit
 import contextlib
 import functools
-import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import ParamSpec, Self, TypeVar, Unpack
-from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
-from torch.distributed import constants, distributed_c10d
+from torch.distributed import distributed_c10d
 
-from . import _native
-from ._autoload import register
-from ._diagnosis import Error, abort_reason
-from ._options import Options
-
-__all__ = ["Store", "StoreError", "rendezvous"]
+from .. import _native
+from .._diagnosis import Error, abort_reason
+from .._options import Options
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -32,8 +27,10 @@ _LINGER = timedelta(seconds=5)
 class StoreError(Error, dist.DistStoreError):
     """A `rankwire.Error` that code written for PyTorch's own stores catches too."""
 
+    __module__ = "rankwire.torch"
 
-def _raises_store_error(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+
+def raises_store_error(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     @functools.wraps(call)
     def translated(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         try:
@@ -50,16 +47,18 @@ class Store(dist.Store):
     PyTorch's C++ side does not keep it alive: hold a reference while anything but the default process group uses it.
     """
 
+    __module__ = "rankwire.torch"
+
     timeout: timedelta
     """The base class's, which C++ sets without telling us."""
 
-    @_raises_store_error
+    @raises_store_error
     def __init__(self, group: _native.Group) -> None:
         """A store that the group's rank 0 serves. Every rank makes one, and it takes the group over."""
         self._start(_native.Store(group), group)
 
     @classmethod
-    @_raises_store_error
+    @raises_store_error
     def serve(cls, **options: Unpack[Options]) -> Self:
         """Serves a new store at `root`, as `TCPStore(is_master=True)` does, to whoever has the job's key."""
         store = cls.__new__(cls)._start(_native.Store.serve(**options), None)
@@ -67,7 +66,7 @@ class Store(dist.Store):
         return store
 
     @classmethod
-    @_raises_store_error
+    @raises_store_error
     def connect(cls, **options: Unpack[Options]) -> Self:
         """Connects to the store that is served at `root`, or will be within the timeout."""
         store = cls.__new__(cls)._start(_native.Store.connect(**options), None)
@@ -90,70 +89,70 @@ class Store(dist.Store):
         if world and store is self:
             _in_use[world] = self
 
-    @_raises_store_error
+    @raises_store_error
     def set(self, key: _Text, value: _Text) -> None:
         self._store.set(key, value, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def get(self, key: _Text) -> bytes:
         return self._store.get(key, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def add(self, key: _Text, value: int) -> int:
         return self._store.add(key, value, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def compare_set(self, key: _Text, expected_value: _Text, desired_value: _Text) -> bytes:
         return self._store.compare_set(key, expected_value, desired_value, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def append(self, key: _Text, value: _Text) -> None:
         self._store.append(key, value, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def multi_get(self, keys: Sequence[_Text]) -> list[bytes]:
         return self._store.multi_get(keys, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def multi_set(self, keys: Sequence[_Text], values: Sequence[_Text]) -> None:
         self._store.multi_set(keys, values, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def check(self, keys: Sequence[_Text]) -> bool:
         return self._store.check(keys, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def wait(self, keys: Sequence[_Text], timeout: timedelta | None = None) -> None:
         self._store.wait(keys, self.timeout if timeout is None else timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def barrier(self, key: _Text, world_size: int, timeout: timedelta | None = None) -> None:
         self._store.barrier(key, world_size, self.timeout if timeout is None else timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def delete_key(self, key: _Text) -> bool:
         return self._store.delete_key(key, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def num_keys(self) -> int:
         return self._store.num_keys(self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def list_keys(self) -> list[str]:
         return self._store.list_keys(self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def queue_push(self, key: _Text, value: _Text) -> None:
         self._store.queue_push(key, value, self.timeout)
 
-    @_raises_store_error
+    @raises_store_error
     def queue_pop(self, key: _Text, block: bool = True) -> bytes:
         value = self._store.queue_pop(key, block, self.timeout)
         if value is None:
             raise dist.QueueEmptyError(f"the queue {key!r} is empty")
         return value
 
-    @_raises_store_error
+    @raises_store_error
     def queue_len(self, key: _Text) -> int:
         return self._store.queue_len(key, self.timeout)
 
@@ -171,77 +170,32 @@ class Store(dist.Store):
         self._clones.append(clone)
         return clone
 
-    @_raises_store_error
+    @raises_store_error
     def close(self, linger: float | timedelta = _LINGER) -> None:
         """Closes the store and its group. The server first waits for its clients to close, for at most `linger`."""
         with self._group or contextlib.nullcontext():
             self._store.close(linger if isinstance(linger, timedelta) else timedelta(seconds=linger))
 
 
-# Every store that `rendezvous` has made and not closed, and whether it was for the default process group.
-_open_stores: list[tuple[Store, bool]] = []
 # Every store that has no group, and whether it is the server.
 _groupless: weakref.WeakKeyDictionary[Store, bool] = weakref.WeakKeyDictionary()
 # A store that only the default process group refers to.
 _in_use: weakref.WeakKeyDictionary[dist.ProcessGroup, Store] = weakref.WeakKeyDictionary()
 
 
-def rendezvous(url: str, timeout: timedelta | None = None, **_: object) -> Iterator[tuple[Store, int, int]]:
-    """PyTorch's handler for `rankwire://[HOST[:PORT]][?name=NAME]`. It yields the store, the rank and the size."""
-    is_for_default_group = sys._getframe(1).f_globals is vars(distributed_c10d)
-    store, rank, size = _meet(url, timeout)
-    if is_for_default_group:
-        # PyTorch refuses a second default group, so every rank has destroyed the last one by now.
-        for old in [entry for entry in _open_stores if entry[1]]:
-            _open_stores.remove(old)
-            with contextlib.suppress(Error):
-                old[0].close()
-    _open_stores.append((store, is_for_default_group))
-    yield store, rank, size
-
-
-@_raises_store_error
-def _meet(url: str, timeout: timedelta | None) -> tuple[Store, int, int]:
-    root, name, rank, size = _parse(url)
-    if rank is None or size is None:
-        launchers_rank, launchers_size = _native.launch()
-        rank, size = launchers_rank if rank is None else rank, launchers_size if size is None else size
-    # PyTorch passes its default when the caller gave no timeout, and that must not beat the user's setting.
-    is_default = timeout is constants.default_pg_timeout or timeout is constants.default_pg_nccl_timeout
-    if is_default and os.environ.get("RANKWIRE_TIMEOUT"):
-        timeout = None
-    store = Store(_native.Group.join(rank, size, root=root, name=f"torch {name}", timeout=timeout))
-    if timeout:
-        store.set_timeout(timeout)
-    return store, rank, size
-
-
-def _parse(url: str) -> tuple[str, str, int | None, int | None]:
-    """The root, the name, the rank and the size. PyTorch writes -1 for a number that it does not know."""
-    parts = urlsplit(url)
-    query = dict(parse_qsl(parts.query, keep_blank_values=True))
-    name = query.pop("name", "")
-    try:
-        rank, size = (int(query.pop(number, -1)) for number in ("rank", "world_size"))
-    except ValueError:
-        raise ValueError(f"rank and world_size must be numbers in {url!r}") from None
-    if query or parts.path.strip("/") or parts.fragment:
-        raise ValueError(f"{url!r} is not of the form rankwire://[HOST[:PORT]][?name=NAME&rank=R&world_size=N]")
-    return parts.netloc, name, None if rank == -1 else rank, None if size == -1 else size
-
-
-@atexit.register
-def _close_stores() -> None:
+def close_at_exit(stores: Iterable[Store]) -> None:
+    """Closes `stores`. If an exception has ended the program, their groups learn of it, and no server lingers."""
     # An interactive session keeps its last exception, though that did not end it.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     reason = uncaught and abort_reason(uncaught)
-    # Servers go last, or they would wait for this process's own clients.
-    for store, _ in [*reversed(_open_stores), *sorted(_groupless.items(), key=lambda entry: entry[1])]:
+    for store in stores:
         with contextlib.suppress(Error):
             if reason and store._group:
                 store._group.abort(reason)
             store.close(timedelta() if reason else _LINGER)
 
 
-# For when PyTorch's autoload is switched off.
-register()
+@atexit.register
+def _close_groupless() -> None:
+    # Servers go last, or they would wait for this process's own clients.
+    close_at_exit(sorted(_groupless, key=_groupless.__getitem__))
