@@ -66,6 +66,13 @@ impl ServiceThread {
         self.join(ABORT_WAIT)
     }
 
+    /// Ends the service as dropping it does, but waits up to `patience` for its thread, and so for
+    /// its listeners to close. It gives false if the thread is still running.
+    pub fn end(&self, patience: Duration) -> bool {
+        self.control.send(Mail::End(Reason::Stopped));
+        self.join(patience)
+    }
+
     fn join(&self, timeout: Duration) -> bool {
         if self.control.is_inherited() {
             return true;
@@ -86,7 +93,6 @@ impl Drop for ServiceThread {
         if self.control.is_inherited() {
             return std::mem::forget(self.thread.get_mut().take());
         }
-        self.control.send(Mail::End(Reason::Stopped));
-        self.join(ABORT_WAIT);
+        self.end(ABORT_WAIT);
     }
 }

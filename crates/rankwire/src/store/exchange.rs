@@ -14,7 +14,7 @@ use super::wire::{Command, DONE, FIRST_FIELD, GIVEN_UP, Packet};
 use crate::{Cause, Error, Request, Result};
 
 /// How long the server has to answer at all, however short the timeout.
-const ANSWER_TIME: Duration = Duration::from_secs(5);
+pub(super) const ANSWER_TIME: Duration = Duration::from_secs(5);
 
 /// Whether `error` says that a store, which works, did not get what a call waited for in time.
 pub fn is_timeout(error: &Error) -> bool {

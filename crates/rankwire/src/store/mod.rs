@@ -64,6 +64,22 @@ struct Shared {
     service: Mutex<Option<ServiceThread>>,
 }
 
+impl Shared {
+    /// The next server may want the address at once, however busy this host is.
+    fn stop_serving(&self) {
+        let service = self.service.lock().take();
+        if let Some(service) = service {
+            service.end(exchange::ANSWER_TIME);
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.stop_serving();
+    }
+}
+
 impl Store {
     /// How long a call waits for keys. [`Duration::MAX`] means for ever.
     pub fn timeout(&self) -> Duration {
@@ -111,7 +127,7 @@ impl Store {
                 Err(error) => Some(error.clone()),
             };
             shared.client.abort(Error::invalid("the store is closed"));
-            drop(shared.service.lock().take());
+            shared.stop_serving();
             // A store that is gone already is no failure, unless it may have taken a write with it.
             let is_in_doubt = shared.confirmed.load(SeqCst) < shared.posted.load(SeqCst);
             match error {
