@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd};
 use std::time::Duration;
 
-use rankwire::proxy::{Client, ClientOptions, Handle, Op, Reply, Request};
+use rankwire::proxy::{Client, Handle, Op, Reply, Request};
 use rankwire::{Cause, Error, Result};
 
 use super::{RANKWIRE_MAX_FDS, rankwire_payload};
@@ -74,11 +74,7 @@ pub extern "C" fn rankwire_client_on_socket(
 ) -> c_int {
     boundary(|| {
         let (client, socket) = (required(client, "client")?, handle::consume(socket)?);
-        let options = ClientOptions {
-            timeout: socket.settings.timeout().unwrap_or(Duration::MAX),
-            cancel: socket.settings.cancel().cloned(),
-            ..ClientOptions::default()
-        };
+        let options = socket.settings.client_options();
         *client = handle::new(rankwire_client(Client::new(socket.connection.take()?, options)?));
         Ok(())
     })

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rankwire::socket::{Connection, Deadline, Dial, DialOptions, Endpoint, Events, Poller};
 use rankwire::{Cause, Error, Result, Settings, SocketType};
 
-use super::{export, given_key, rankwire_endpoint, rankwire_socket, rankwire_socket_options};
+use super::{export, rankwire_endpoint, rankwire_socket, rankwire_socket_options};
 use crate::argument::{required, text};
 use crate::config::rankwire_config;
 use crate::error::boundary;
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn rankwire_dial_address(
         // SAFETY: the caller passes a C string.
         let targets = settings.targets_at(unsafe { text(address, "address") }?)?;
         let credentials =
-            options.credentials(settings, || given_key(settings).ok_or_else(no_key))?;
+            options.credentials(settings, || settings.given_key().ok_or_else(no_key))?;
         Ok(Dial::new(targets, &settings.dial_options(credentials, SocketType(options.socket_type))))
     })
 }

@@ -10,7 +10,7 @@ use rankwire::error::Party;
 use rankwire::socket::{Events, ListenOptions, Listener, Poller, random_key};
 use rankwire::{Result, Settings, SocketType};
 
-use super::{copy, export, given_key, rankwire_endpoint, rankwire_socket, rankwire_socket_options};
+use super::{copy, export, rankwire_endpoint, rankwire_socket, rankwire_socket_options};
 use crate::argument::{descriptor, optional_text, required};
 use crate::config::rankwire_config;
 use crate::diagnosis::{rankwire_finding_callback, rankwire_party, show};
@@ -183,7 +183,7 @@ fn open(
         let (options, output) = (required(options, "options")?, required(output, "listener")?);
         let settings = options.settings(config)?;
         let credentials = options
-            .credentials(&settings, || Ok(given_key(&settings).unwrap_or_else(random_key)))?;
+            .credentials(&settings, || Ok(settings.given_key().unwrap_or_else(random_key)))?;
         let (listener, ips) = listen(
             &settings,
             &settings.listen_options(credentials, SocketType(options.socket_type)),

@@ -243,11 +243,6 @@ impl rankwire_socket_options {
     }
 }
 
-/// A launcher's job identity is no use here, since the two ends may be started apart.
-fn given_key(settings: &Settings) -> Option<JobKey> {
-    settings.given(Setting::JobKey).map(|key| JobKey::from_text(key.value()))
-}
-
 pub(crate) fn copy(fd: BorrowedFd) -> Result<OwnedFd> {
     fd.try_clone_to_owned().map_err(|error| os_error("copy a descriptor", error))
 }

@@ -170,7 +170,8 @@ impl Node {
         in_join.or(me).unwrap_or(Party { rank: Some(rank), ..Party::default() })
     }
 
-    pub(super) fn local_party(&self) -> Party {
+    /// This rank, as the end that saw an error.
+    pub fn local_party(&self) -> Party {
         Party { address: None, ..self.me.party() }
     }
 

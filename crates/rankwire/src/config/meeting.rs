@@ -56,10 +56,14 @@ impl Settings {
         self.values.root.as_ref()
     }
 
+    /// `RANKWIRE_JOB_KEY` alone, for two ends that may be started apart and so share no job identity.
+    pub fn given_key(&self) -> Option<JobKey> {
+        self.given(Setting::JobKey).map(|given| JobKey::from_text(given.value()))
+    }
+
     /// `RANKWIRE_JOB_KEY`, or else the launcher's job identity.
     pub fn job_key(&self) -> Option<JobKey> {
-        let typed = self.given(Setting::JobKey).map(|given| JobKey::from_text(given.value()));
-        typed.or_else(|| self.job_identity())
+        self.given_key().or_else(|| self.job_identity())
     }
 
     /// Where a job of `nranks` meets. It fails if the job is known to span hosts and lacks a root or

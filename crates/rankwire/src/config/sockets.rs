@@ -28,6 +28,11 @@ impl Settings {
         if self.encrypt() { credentials.encrypted() } else { Ok(credentials) }
     }
 
+    /// As [`credentials`](Self::credentials). Encryption is for TCP links, so with no root it is off.
+    pub(crate) fn meeting_credentials(&self, key: JobKey, has_root: bool) -> Result<Credentials> {
+        if has_root { self.credentials(key) } else { Ok(Credentials::keyed(key)) }
+    }
+
     /// The options of a listener, with the buffer sizes and the link timeout that are set.
     pub fn listen_options(&self, credentials: Credentials, kind: SocketType) -> ListenOptions {
         ListenOptions { tuning: self.tuning(), ..ListenOptions::new(credentials, kind) }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rankwire_proto::error::{Party, Phase};
+use rankwire_proto::error::Phase;
 use rankwire_proto::group::{Answer, Machine, PeerId, Target};
 use rankwire_proto::judge::counted;
 use rankwire_proto::{Cause, Error, Result, SocketType};
@@ -131,7 +131,7 @@ impl Core {
         let Some(mut error) = Poller::new().err().filter(|_| self.node.is_joining()) else {
             return;
         };
-        let me = Party { address: None, ..self.node.contact().party() };
+        let me = self.node.local_party();
         error.summary = format!("{me} cannot accept the ranks that call it");
         let links = counted(self.wires.connections().count() as u64, "link");
         let need = format!("it has {links}; a host's leader needs one to each rank of its host");

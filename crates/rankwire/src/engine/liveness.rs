@@ -216,8 +216,7 @@ impl Core {
 
     /// Puts the ranks, and what the side connection shows, into the socket's diagnosis.
     fn explain(&self, mut error: Error, rank: u32, doubt: &Doubt) -> Error {
-        let (local, peer) = (self.node.contact().party(), self.node.party(rank));
-        let local = Party { address: None, ..local };
+        let (local, peer) = (self.node.local_party(), self.node.party(rank));
         error.summary = match error.cause {
             Cause::LinkLost => format!("{local} has lost its link to {peer}"),
             _ => format!("{local} cannot get large packets through to {peer}"),
@@ -257,8 +256,7 @@ impl Core {
         if silence < NOTABLE_SILENCE {
             return;
         }
-        let (local, peer) =
-            (Party { address: None, ..self.node.contact().party() }, self.node.party(rank));
+        let (local, peer) = (self.node.local_party(), self.node.party(rank));
         let summary = format!("the link from {local} to {peer} was silent, and has come back");
         let mut finding = Error::new(Cause::LinkLost, summary)
             .with_note(format!("its kernel sent nothing for at least {}", seconds(silence)))

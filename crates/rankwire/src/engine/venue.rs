@@ -53,11 +53,8 @@ impl Venue {
                 (meeting.key, root, meeting.label, meeting.keyless, meeting.advice)
             }
         };
-        let credentials = match root {
-            // Encryption is for TCP links, and there will be none.
-            RootPlace::Nowhere => Credentials::keyed(key.clone()),
-            _ => settings.credentials(key.clone())?,
-        };
+        let has_root = !matches!(root, RootPlace::Nowhere);
+        let credentials = settings.meeting_credentials(key.clone(), has_root)?;
         let chosen = [Setting::Interfaces, Setting::Advertise, Setting::Family];
         let is_chosen = chosen.into_iter().any(|setting| settings.given(setting).is_some());
         let mut addresses = is_chosen.then(|| settings.addresses(&root.addresses())).transpose()?;

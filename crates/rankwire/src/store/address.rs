@@ -17,11 +17,8 @@ pub(super) struct Address {
 impl Address {
     pub(super) fn new(settings: Settings) -> Result<Self> {
         let meeting = settings.store_meeting()?;
-        let credentials = match meeting.root {
-            Some(_) => settings.credentials(meeting.key.clone())?,
-            // Encryption is for TCP links, and there will be none.
-            None => Credentials::keyed(meeting.key.clone()),
-        };
+        let credentials =
+            settings.meeting_credentials(meeting.key.clone(), meeting.root.is_some())?;
         Ok(Self { settings, meeting, credentials })
     }
 

@@ -16,7 +16,7 @@ const NODE_PORT: &str = "a Kubernetes NodePort (30000-32767)";
 impl Core {
     pub(super) fn judge(&self, dialling: &Dialling) -> Error {
         let mut evidence = dialling.dial.evidence(self.now);
-        evidence.local = Party { address: None, ..self.node.contact().party() };
+        evidence.local = self.node.local_party();
         let root = || Party { host: Some("the root".into()), ..Party::default() };
         evidence.peer = dialling.peer.as_ref().map_or_else(root, Contact::party);
         evidence.listener = dialling.report;
