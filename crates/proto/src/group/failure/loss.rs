@@ -19,14 +19,22 @@ pub(in crate::group) struct Doubt {
     rank: u32,
     pub until: Instant,
     error: Error,
-    /// Whether a link ended. If not, a dial found the rank gone, which is no sign of a crash.
-    was_linked: bool,
-    /// Nothing came on the link, so the peer may never have seen it.
-    unseen: bool,
-    /// The doubt is renewed up to this time, until the tree answers.
-    renew_until: Option<Instant>,
+    sign: Sign,
     /// The origin and target of each question that the tree would have passed through that rank.
     held: Vec<(u32, u32)>,
+}
+
+/// What showed that the rank may have gone.
+#[derive(Clone, Copy, PartialEq)]
+enum Sign {
+    /// A dial found it gone, which is no sign of a crash.
+    FailedDial,
+    EndedLink,
+    /// A link ended on which nothing had come, so the peer may never have seen it. The doubt is
+    /// renewed up to this time, or until the tree answers.
+    UnseenLink {
+        renew_until: Option<Instant>,
+    },
 }
 
 impl Node {
@@ -56,15 +64,10 @@ impl Node {
             (State::Dialling, Some(error)) if error.cause == Cause::PeerExited => {
                 match self.doubts.last() {
                     // What is in doubt may be why it has gone.
-                    Some(&Doubt { until, .. }) => self.doubts.push(Doubt {
-                        rank,
-                        until,
-                        error,
-                        was_linked: false,
-                        unseen: false,
-                        renew_until: None,
-                        held: Vec::new(),
-                    }),
+                    Some(&Doubt { until, .. }) => {
+                        let sign = Sign::FailedDial;
+                        self.doubts.push(Doubt { rank, until, error, sign, held: Vec::new() })
+                    }
                     None => self.peer_left(rank, error),
                 }
             }
@@ -75,18 +78,12 @@ impl Node {
                 if let Some(doubt) = doubt.filter(|_| error.cause == Cause::PeerExited) {
                     let longest =
                         self.timeout.map_or(LONGEST_DOUBT, |it| LONGEST_DOUBT.min(it / 2));
-                    let (until, renew_until) =
-                        (self.now + doubt, unseen.then(|| self.now + longest));
-                    let held = Vec::new();
-                    self.doubt(Doubt {
-                        rank,
-                        until,
-                        error,
-                        was_linked: true,
-                        unseen,
-                        renew_until,
-                        held,
-                    });
+                    let sign = match unseen {
+                        true => Sign::UnseenLink { renew_until: Some(self.now + longest) },
+                        false => Sign::EndedLink,
+                    };
+                    let until = self.now + doubt;
+                    self.doubt(Doubt { rank, until, error, sign, held: Vec::new() });
                 } else {
                     self.bury(rank, error);
                 }
@@ -103,8 +100,11 @@ impl Node {
     /// Takes an answer about a rank, if it was a doubt that asked.
     pub(in crate::group) fn settle_doubt(&mut self, rank: u32, answer: &Answer) -> bool {
         let mut doubted = false;
-        for doubt in self.doubts.iter_mut().filter(|doubt| doubt.rank == rank && doubt.was_linked) {
-            (doubted, doubt.renew_until) = (true, None);
+        for doubt in self.doubts.iter_mut().filter(|doubt| doubt.rank == rank) {
+            doubted |= doubt.sign != Sign::FailedDial;
+            if let Sign::UnseenLink { renew_until } = &mut doubt.sign {
+                *renew_until = None;
+            }
         }
         if doubted && matches!(answer, Answer::Left) && !self.is_gone(rank) {
             self.peer_said_goodbye(rank);
@@ -117,16 +117,20 @@ impl Node {
         let due: Vec<Doubt> = self.doubts.extract_if(.., |doubt| doubt.until <= now).collect();
         for doubt in due {
             let explained = self.is_gone(doubt.rank) || self.knows_world_failed();
-            if !explained && doubt.renew_until.is_some_and(|end| now < end) {
+            let may_wait =
+                matches!(doubt.sign, Sign::UnseenLink { renew_until: Some(end) } if now < end);
+            if may_wait && !explained {
                 self.doubt(Doubt { until: now + BENEFIT_OF_DOUBT, ..doubt });
                 continue;
             }
-            let Doubt { rank, error, was_linked, unseen, held, .. } = doubt;
-            let error = if unseen { self.first_cause(GroupId::WORLD, rank, error) } else { error };
-            if was_linked {
-                self.bury(rank, error);
-            } else if !self.is_gone(rank) {
-                self.peer_left(rank, error);
+            let Doubt { rank, error, sign, held, .. } = doubt;
+            match sign {
+                Sign::FailedDial if self.is_gone(rank) => {}
+                Sign::FailedDial => self.peer_left(rank, error),
+                Sign::EndedLink => self.bury(rank, error),
+                Sign::UnseenLink { .. } => {
+                    self.bury(rank, self.first_cause(GroupId::WORLD, rank, error))
+                }
             }
             held.into_iter().for_each(|(origin, target)| self.route_ask(origin, target));
         }
