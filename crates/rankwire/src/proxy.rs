@@ -43,8 +43,7 @@ impl Group {
         if let Some(client) = proxies.get(&rank).filter(|client| client.failure().is_none()) {
             return Ok(client.clone());
         }
-        let options = self.client_options(rank)?;
-        let client = Client::with_connector(self.dial(rank, SocketType::PROXY)?, options)?;
+        let client = self.client(rank, SocketType::PROXY)?;
         proxies.insert(rank, client.clone());
         Ok(client)
     }
@@ -56,12 +55,13 @@ impl Group {
         })
     }
 
-    pub(crate) fn client_options(&self, rank: u32) -> Result<ClientOptions> {
-        Ok(ClientOptions {
+    pub(crate) fn client(&self, rank: u32, socket_type: SocketType) -> Result<Client> {
+        let options = ClientOptions {
             alarm: Some(self.alarm()?),
             local: self.party(self.rank())?,
             peer: self.party(rank)?,
             ..self.settings().client_options()
-        })
+        };
+        Client::with_connector(self.dial(rank, socket_type)?, options)
     }
 }

@@ -101,6 +101,11 @@ impl Client {
         Ok(Self(Arc::new(Link::new(Socket::Dialling(Some(Box::new(connector))), options)?)))
     }
 
+    /// What it was made with.
+    pub fn options(&self) -> &ClientOptions {
+        &self.0.options
+    }
+
     /// Makes a call, and waits for its answer.
     pub fn call(&self, request: Request) -> Result<Reply> {
         self.queue(request)?.wait()

@@ -149,7 +149,7 @@ impl Store {
                 Error::new(cause, format!("the store's {} failed: {text}", command.name()))
             }
         };
-        Err(error.with_phase(Phase::Call).with_local(self.shared.local.clone()))
+        Err(error.with_phase(Phase::Call).with_local(self.shared.client.options().local.clone()))
     }
 
     fn timed_out(&self, command: Command, packet: Packet) -> Error {
@@ -161,7 +161,7 @@ impl Store {
             _ if count > named => format!("the keys {keys} and {} more", count - named),
             _ => format!("the key{} {keys}", if count == 1 { "" } else { "s" }),
         };
-        let (me, waited) = (&self.shared.local, seconds(self.timeout));
+        let (me, waited) = (&self.shared.client.options().local, seconds(self.timeout));
         let summary = format!("{me} timed out after {waited} waiting in the store for {awaited}");
         let mut error = Error::new(Cause::PeerStalled, summary)
             .with_note("the store itself answers")

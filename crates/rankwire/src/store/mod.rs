@@ -25,7 +25,6 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rankwire_proto::error::Party;
 use rankwire_proxy::{Client, ServiceThread};
 
 pub use self::exchange::is_timeout;
@@ -60,7 +59,6 @@ struct Shared {
     /// How many writes were not waited for, and how many of those a later answer has shown to have arrived.
     posted: AtomicU64,
     confirmed: AtomicU64,
-    local: Party,
     service: Mutex<Option<ServiceThread>>,
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rankwire_proxy::{Client, ClientOptions, Request as ProxyRequest, Service, ServiceThread};
+use rankwire_proxy::{Client, Request as ProxyRequest, Service, ServiceThread};
 
 use super::address::Address;
 use super::server::Server;
@@ -27,9 +27,7 @@ impl Store {
             let started = service.insert(Service::new(Server::new(group.size()))?.spawn()?);
             group.serve(socket_type, started.control())?;
         }
-        let options = group.client_options(0)?;
-        let client = Client::with_connector(group.dial(0, socket_type)?, options.clone())?;
-        Self::greet(client, options, service)
+        Self::greet(group.client(0, socket_type)?, service)
     }
 
     /// Serves a new, empty store at the root in the settings, or else for this host alone. It needs
@@ -44,9 +42,8 @@ impl Store {
         let address = Address::new(config.load()?)?;
         let service = Service::new(Server::new(1))?;
         address.listen()?.into_iter().for_each(|listener| service.control().listen(listener));
-        let options = address.client_options();
-        let client = Client::dial(address.dial_at_home(), options.clone())?;
-        Self::greet(client, options, Some(service.spawn()?))
+        let client = Client::dial(address.dial_at_home(), address.client_options())?;
+        Self::greet(client, Some(service.spawn()?))
     }
 
     /// Connects to a store that some process [serves](Self::serve) under the same root, key and
@@ -58,25 +55,20 @@ impl Store {
     /// Starts [`connect`](Self::connect). It goes on only while its request is tested or waited for.
     pub fn iconnect(config: &Config) -> Result<Request<Self>> {
         let address = Address::new(config.load()?)?;
-        let options = address.client_options();
-        let mut greeting =
-            Self::greet(Client::dial(address.dial(), options.clone())?, options, None)?;
+        let client = Client::dial(address.dial(), address.client_options())?;
+        let mut greeting = Self::greet(client, None)?;
         Ok(Request::new(move |patience| {
             greeting.advance(patience).map_err(|error| address.explain(error))
         }))
     }
 
     /// The handshake shows who serves, so the init needs no answer, and leaves with our proof.
-    fn greet(
-        client: Client,
-        options: ClientOptions,
-        service: Option<ServiceThread>,
-    ) -> Result<Request<Self>> {
+    fn greet(client: Client, service: Option<ServiceThread>) -> Result<Request<Self>> {
         let mut init = client.start_post(ProxyRequest::init(&[]).named("a store connection"))?;
         let (last_tag, posted, confirmed) = Default::default();
-        let (local, service) = (options.local, Mutex::new(service));
-        let shared = Arc::new(Shared { client, last_tag, posted, confirmed, local, service });
-        let mut store = Some(Self { shared, timeout: options.timeout });
+        let (timeout, service) = (client.options().timeout, Mutex::new(service));
+        let shared = Arc::new(Shared { client, last_tag, posted, confirmed, service });
+        let mut store = Some(Self { shared, timeout });
         Ok(Request::new(move |patience| {
             let is_sent = init.wait_for(patience.left())?;
             Ok(store.take_if(|_| is_sent))
