@@ -332,7 +332,7 @@ impl Group {
         options: Option<&Options>,
         start: impl FnOnce(&Config) -> Result<Request<rankwire::Group>>,
     ) -> Outcome<Self> {
-        let start = |config: &Config| start(&config.clone().cancel(Cancel::new()));
+        let start = |config: Config| start(&config.cancel(Cancel::new()));
         wait_configured(py, options, start).map(Self::new)
     }
 

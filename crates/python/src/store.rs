@@ -32,13 +32,13 @@ impl Store {
     #[staticmethod]
     #[pyo3(signature = (**options))]
     fn serve(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
-        wait_configured(py, options, Inner::iserve).map(Self)
+        wait_configured(py, options, |config| Inner::iserve(&config)).map(Self)
     }
 
     #[staticmethod]
     #[pyo3(signature = (**options))]
     fn connect(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
-        wait_configured(py, options, Inner::iconnect).map(Self)
+        wait_configured(py, options, |config| Inner::iconnect(&config)).map(Self)
     }
 
     /// The timeout of the settings, as PyTorch can hold it.

@@ -36,9 +36,9 @@ pub(crate) fn wait<T: Send>(
 pub(crate) fn wait_configured<T: Send>(
     py: Python<'_>,
     options: Option<&Options>,
-    start: impl FnOnce(&Config) -> Result<Request<T>>,
+    start: impl FnOnce(Config) -> Result<Request<T>>,
 ) -> Outcome<T> {
-    let request = start(&config(py, options)?);
+    let request = start(config(py, options)?);
     wait(py, || request)
 }
 

@@ -184,6 +184,11 @@ def test_rank_and_size_in_the_url_beat_the_launchers(monkeypatch):
     assert (rank, size, store.add("n", 2)) == (0, 1, 2)
 
 
+def test_the_timeout_of_a_rendezvous_is_its_stores():
+    store, _, _ = next(dist.rendezvous("rankwire://", 0, 1, timeout=timedelta(seconds=7.5)))
+    assert store.timeout == timedelta(seconds=7.5)
+
+
 @pytest.mark.parametrize(
     ("url", "message"),
     [

@@ -42,10 +42,8 @@ def _meet(url: str, timeout: timedelta | None) -> tuple[Store, int, int]:
     is_default = timeout is constants.default_pg_timeout or timeout is constants.default_pg_nccl_timeout
     if is_default and os.environ.get("RANKWIRE_TIMEOUT"):
         timeout = None
-    store = Store(_native.Group.join(rank, size, root=root, name=f"torch {name}", timeout=timeout))
-    if timeout:
-        store.set_timeout(timeout)
-    return store, rank, size
+    group = _native.Group.join(rank, size, root=root, name=f"torch {name}", timeout=timeout)
+    return Store(group), rank, size
 
 
 def _parse(url: str) -> tuple[str, str, int | None, int | None]:
