@@ -1,7 +1,7 @@
 """Times rankwire's store and PyTorch's TCPStore for `benches/run tcpstore`, and prints the medians as JSON.
 
-The arguments are the address of the first host, the port of a bare barrier there, and each host's network namespace.
-Every client is a process, forked once PyTorch is imported.
+The arguments are the address of the first host, the port of a bare barrier there, how many clients to start, and each
+host's network namespace. Every client is a process, forked once PyTorch is imported.
 """
 
 import functools
@@ -21,11 +21,10 @@ import torch.distributed as dist
 
 import rankwire.torch
 
-ADDRESS, BARE_PORT, *HOSTS = sys.argv[1:]
+ADDRESS, BARE_PORT, CLIENTS, *HOSTS = sys.argv[1:]
 THEIR_PORT, OUR_ROOT = 29500, f"{ADDRESS}:29400"
 STORES = "TCPStore", "rankwire"
 RUNS = 7
-CLIENTS = 256
 PAIRS = {64: 2000, 64 << 10: 500, 1 << 20: 30}
 # Long enough for the others to finish, so that one rank's report takes no processor from them.
 QUIET = 0.2
@@ -177,7 +176,8 @@ def time_pairs(server: Rank, client: Rank, where: str) -> None:
 
 
 def main() -> None:
-    ranks = [Rank(HOSTS[number * len(HOSTS) // CLIENTS]) for number in range(CLIENTS)]
+    count = int(CLIENTS)
+    ranks = [Rank(HOSTS[number * len(HOSTS) // count]) for number in range(count)]
     time_pairs(ranks[0], ranks[1], "the server's host")
     time_pairs(ranks[0], ranks[-1], "another host")
 

@@ -32,7 +32,7 @@ fn main() {
     let driver = hosts[0]
         .program(built::python())
         .arg(repository().join("benches/python/stores.py"))
-        .args(["10.0.0.1", &BARE_PORT.to_string()])
+        .args(["10.0.0.1", &BARE_PORT.to_string(), &CLIENTS.to_string()])
         .args(hosts.iter().map(|host| host.network_namespace()))
         .env("RANKWIRE_JOB_KEY", JOB_KEY);
     let outcome = driver.spawn().wait_within(Duration::from_secs(600));
