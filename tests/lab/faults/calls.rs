@@ -88,6 +88,22 @@ fn an_unreachable_listener_is_explained_with_what_it_sees() {
 
 #[test]
 #[ignore = "needs root"]
+fn those_that_wait_for_a_rank_that_is_stuck_in_a_dial_get_the_dials_cause() {
+    let cluster = Cluster::new(2);
+    let ranks = cluster.join(2, &cluster.config(4.0));
+    cluster.hosts[1].filter("input", "iifname eth0 tcp flags == syn reject");
+    let errors = on_all(&ranks, |group| match group.rank() {
+        1 => {
+            sleep(seconds(0.3));
+            group.connect(3, SocketType::PROXY).unwrap_err()
+        }
+        _ => group.barrier().unwrap_err(),
+    });
+    errors.iter().for_each(|error| assert_error(error, Cause::Rejected, "3", &["rank 1 (node0"]));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_firewall_that_admits_one_direction_is_a_finding() {
     Cluster::each(2, |cluster| {
         let ranks = cluster.join(2, &cluster.config(20.0));

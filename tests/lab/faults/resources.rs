@@ -5,16 +5,21 @@ use super::*;
 #[test]
 #[ignore = "needs root"]
 fn every_descriptor_limit_ends_in_success_or_names_the_limit() {
+    // What fails at a limit depends on who is first, so each is tried, and the last is ample.
+    let (least, ample) = (5, 24);
     scope(|scope| {
-        for (limit, victim) in (5..=17).step_by(2).flat_map(|limit| [(limit, 0), (limit, 1)]) {
+        for (limit, victim) in (least..=ample).flat_map(|limit| [(limit, 0), (limit, 1)]) {
             scope.spawn(move || {
                 let under = format!("prlimit --nofile={limit}:{limit}");
-                let job = Cluster::new(2).check(1, "--timeout 3");
-                let ranks = job.map(|rank, it| if rank == victim { it.under(&under) } else { it });
-                let rank = &ranks.run()[victim];
-                if limit < 7 || !rank.status.success() {
-                    println!("{}", rank.assert_cause("fds-exhausted").message());
-                    rank.assert_mentions(&format!("limit of {limit}"));
+                let job = Cluster::new(2).check(1, "--timeout 6");
+                let job = job.map(|rank, it| if rank == victim { it.under(&under) } else { it });
+                let mut running = job.spawn();
+                let rank = running.remove(victim).wait();
+                if limit == ample {
+                    assert!(rank.status.success(), "{rank:?}");
+                } else if limit == least || !rank.status.success() {
+                    rank.assert_cause("fds-exhausted")
+                        .assert_mentions(&format!("limit of {limit}"));
                 }
             });
         }

@@ -111,9 +111,10 @@ impl Rank {
         let proxy = Service::new(Echo)?.spawn()?;
         let mut steps = Steps::new(self.rank == 0 && output.is_terminal());
         let group = steps.time("join", || Group::join(&self.config, self.rank, self.nranks))?;
-        group.serve_proxy(proxy.control())?;
         let mut reported = Vec::new();
-        let result = self.use_group(&group, args, steps, output, &mut reported);
+        let serving = group.serve_proxy(proxy.control());
+        let result =
+            serving.and_then(|()| self.use_group(&group, args, steps, output, &mut reported));
 
         // What is in the job's report has been said once, which is enough for people.
         for finding in group.findings() {
@@ -121,13 +122,8 @@ impl Rank {
                 output.finding(finding);
             }
         }
-        match result {
-            Ok(()) => group.close(),
-            Err(error) => {
-                group.abort(&error.summary);
-                Err(error)
-            }
-        }
+        result.inspect_err(|error| group.fail(error.clone()))?;
+        group.close()
     }
 
     fn use_group(

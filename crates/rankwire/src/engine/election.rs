@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rankwire_proto::group::{Machine, PeerId};
+use rankwire_proto::group::{GroupId, Machine, PeerId};
 use rankwire_proto::{Cause, Result, SocketType};
 use rankwire_socket::{Dial, DialOptions, Event, Listener, Retry, Target};
 
@@ -43,7 +43,7 @@ impl Core {
     pub(super) fn advance_election(&mut self, event: Option<&Event>) {
         if let Err(error) = self.try_election(event) {
             self.election = None;
-            self.fail_join(error);
+            self.node.fail_with_own(GroupId::WORLD, error);
         }
     }
 

@@ -76,7 +76,7 @@ impl Engine {
         locked.election = None;
         match error.cause {
             Cause::Cancelled => locked.node.abort(GroupId::WORLD, "it cancelled the join"),
-            _ => locked.fail_join(error.clone()),
+            _ => locked.node.fail_with_own(GroupId::WORLD, error.clone()),
         }
         if let Some(root) = &locked.state.root {
             let early = matches!(

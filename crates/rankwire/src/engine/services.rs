@@ -50,10 +50,13 @@ impl Services {
         }
     }
 
+    pub(super) fn is_awaited(&self, ticket: usize) -> bool {
+        matches!(self.tickets[ticket], Ticket::Dialling { is_awaited: true, .. })
+    }
+
     pub(super) fn connected(&mut self, ticket: usize, result: Result<Connection>) {
-        let is_awaited = matches!(self.tickets[ticket], Ticket::Dialling { is_awaited: true, .. });
         let result = result.and_then(|mut connection| {
-            if !is_awaited {
+            if !self.is_awaited(ticket) {
                 connection.flush()?;
             }
             connection.deregister()?;

@@ -59,8 +59,8 @@ impl Group {
         unattended: bool,
     ) -> Result<Request<Self>> {
         let (engine, join) = Engine::start(settings, id, rank, nranks)?;
+        engine.start_standby(!unattended).map_err(|error| engine.join_failed(error))?;
         let mut joining = Joining { request: Some(Request::of_node(&engine, Some(join))), engine };
-        joining.engine.start_standby(!unattended)?;
         Ok(Request::new(move |patience| joining.advance(patience)))
     }
 }

@@ -125,10 +125,13 @@ impl Group {
 
     /// Fails the group on every rank, with `reason`. Calls in flight here end at once.
     pub fn abort(&self, reason: &str) {
-        if let Ok(mut locked) = self.open().and_then(|engine| engine.lock()) {
-            locked.node.abort(self.id, reason);
-            locked.wake_all();
-        }
+        self.end_with(|node| node.abort(self.id, reason));
+    }
+
+    /// Like [`abort`](Self::abort), but every rank gets the cause and the evidence of `error`, which
+    /// has failed only a call here. One that is `cancelled`, or is over 64 KiB, aborts with its summary.
+    pub fn fail(&self, error: Error) {
+        self.end_with(|node| node.fail_with_own(self.id, error));
     }
 
     /// Leaves the group. Calls in flight on it fail, but what it has sent is still delivered: the
@@ -141,6 +144,13 @@ impl Group {
                 drop(self.proxies.try_lock().as_deref_mut().map(std::mem::take));
                 self.engine.close(self.id, &self.members)
             }
+        }
+    }
+
+    fn end_with(&self, fail: impl FnOnce(&mut Node)) {
+        if let Ok(mut locked) = self.open().and_then(|engine| engine.lock()) {
+            fail(&mut locked.node);
+            locked.wake_all();
         }
     }
 

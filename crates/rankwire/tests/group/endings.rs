@@ -2,7 +2,7 @@ use std::sync::Barrier;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rankwire::{Cancel, Cause, Group, UniqueId};
+use rankwire::{Cancel, Cause, Error, Group, UniqueId};
 
 use crate::{config, each_rank, job, job_with, pattern};
 
@@ -20,6 +20,36 @@ fn an_abort_reaches_every_rank_and_later_calls() {
             assert!(error.to_string().contains(r"bad\nnews"));
         }
     });
+}
+
+/// The failure that rank 0 gets when rank 1 fails their group with `error`.
+fn passed_on(error: Error) -> Error {
+    let mut seen = job(2, |group| {
+        if group.rank() == 1 {
+            sleep(MOMENT);
+            group.fail(error.clone());
+        }
+        group.barrier().unwrap_err()
+    });
+    seen.swap_remove(0)
+}
+
+#[test]
+fn a_ranks_own_error_reaches_the_others_whole_and_says_whose_it_is() {
+    let error =
+        passed_on(Error::new(Cause::FdsExhausted, "cannot open it").with_note("limit of 9"));
+    assert_eq!((error.cause, error.ranks.to_string()), (Cause::FdsExhausted, "1".into()));
+    assert!(error.summary.starts_with("rank 1 (") && error.summary.ends_with(": cannot open it"));
+    assert_eq!(error.evidence.notes, ["limit of 9"]);
+}
+
+#[test]
+fn an_error_that_the_others_cannot_take_becomes_an_abort() {
+    let huge = Error::new(Cause::System, "no luck").with_note("x".repeat(8 << 20));
+    for error in [huge, Error::new(Cause::Cancelled, "no luck")].map(passed_on) {
+        assert_eq!((error.cause, error.ranks.to_string()), (Cause::Aborted, "1".into()));
+        assert!(error.summary.ends_with(": no luck"), "{error}");
+    }
 }
 
 #[test]

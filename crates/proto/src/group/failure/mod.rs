@@ -8,13 +8,15 @@ mod loss;
 pub(super) use self::loss::Doubt;
 use super::link::Role;
 use super::request::Work;
-use super::wire::{Control, Violation};
+use super::wire::{Control, Violation, encode};
 use super::{GroupId, LinkId, Node, RequestId};
 use crate::error::Phase;
 use crate::{Cause, Error};
 
 /// An abort's reason is cut to this many bytes.
 const MAX_REASON: usize = 1024;
+/// A rank's own error goes to the others whole if it encodes to this many bytes.
+const MAX_OWN_ERROR: usize = 64 << 10;
 
 impl Node {
     /// Fails a group on every rank, with the caller's reason.
@@ -25,6 +27,24 @@ impl Node {
             .with_phase(self.phase())
             .with_ranks([self.me.id.rank].into_iter().collect())
             .with_local(local);
+        self.fail(group, error);
+    }
+
+    /// Like [`fail`](Self::fail), for an error that was meant for this rank's caller. The others
+    /// must not take it for their own, or for a wait that they can take up again.
+    pub fn fail_with_own(&mut self, group: GroupId, mut error: Error) {
+        let mut encoded = Vec::new();
+        encode(&error, &mut encoded);
+        if error.cause == Cause::Cancelled || encoded.len() > MAX_OWN_ERROR {
+            return self.abort(group, &error.summary);
+        }
+        if error.local.rank.is_none() {
+            error.local = self.local_party();
+            error.summary = format!("{} failed: {}", error.local, error.summary);
+        }
+        if error.ranks.is_empty() {
+            error.ranks.insert(self.me.id.rank);
+        }
         self.fail(group, error);
     }
 

@@ -25,8 +25,8 @@ const MAX_OPEN: usize = 1 << 16;
 pub(in crate::group) struct Inquiries {
     asked: Map<(u32, Question), Asked>,
     open: Vec<Inquiry>,
-    /// When a stall last failed a group here, and its error.
-    last_stall: Option<Box<(Instant, Error)>>,
+    /// What last held this rank up, and when: a stall that failed a group, or a dial of its caller's.
+    holdup: Option<Box<(Instant, Error)>>,
     next_check: Option<Instant>,
 }
 
@@ -73,7 +73,7 @@ impl Inquiries {
 
     pub(in crate::group) fn note_failure(&mut self, error: &Error, now: Instant) {
         if error.cause == Cause::PeerStalled {
-            self.last_stall = Some(Box::new((now, error.clone())));
+            self.holdup = Some(Box::new((now, error.clone())));
         }
     }
 
@@ -118,6 +118,12 @@ impl Inquiries {
 }
 
 impl Node {
+    /// Says what keeps this rank's caller in a wait that is not the node's, or that it is over.
+    /// Ranks that wait for this one are told so for the next 3 s.
+    pub fn set_holdup(&mut self, trouble: Option<Error>) {
+        self.inquiries.holdup = trouble.map(|trouble| Box::new((self.now, trouble)));
+    }
+
     /// Asks who holds up one of our own requests.
     pub(super) fn inquire(&mut self, asker: Asker, id: RequestId) {
         let needs = self.questions(&self.requests[id], DEPTH);
@@ -245,9 +251,9 @@ impl Node {
         let blocking = self.requests.pending().map(|(_, request)| request).filter(|r| r.blocking);
         let Some(request) = blocking.min_by_key(|request| request.patience.started) else {
             // Deadlines come together, so our own wait may have run out just now.
-            match self.inquiries.last_stall.as_deref() {
-                Some((at, stall)) if self.now < *at + ANSWER => {
-                    inquiry.blame.trouble = Some(stall.clone())
+            match self.inquiries.holdup.as_deref() {
+                Some((at, holdup)) if self.now < *at + ANSWER => {
+                    inquiry.blame.trouble = Some(holdup.clone())
                 }
                 _ => inquiry.blame.idle.insert(self.me.id.rank),
             }

@@ -5,7 +5,7 @@ mod explain;
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use rankwire_proto::group::{self, Answer, Contact, LinkId, Machine};
+use rankwire_proto::group::{self, Answer, Contact, GroupId, LinkId, Machine};
 use rankwire_proto::{Cause, Error, Result, SocketType};
 use rankwire_socket::{Connection, Dial, Event, ListenerReport, Target};
 
@@ -216,12 +216,15 @@ impl Core {
                 self.dials.put(purpose, dialling);
             }
             Ok(Some(connection)) => {
+                if matches!(purpose, Purpose::Service(_)) && dialling.trouble.is_some() {
+                    self.node.set_holdup(None);
+                }
                 self.note_detour(&mut dialling, &connection);
                 if let (Purpose::Link(link), None) = (purpose, &dialling.peer) {
                     self.liveness.root = Some(link);
                     match self.venue.leader_addresses(&connection) {
                         Ok(addresses) => self.node.set_addresses(addresses),
-                        Err(error) => self.fail_join(error),
+                        Err(error) => self.node.fail_with_own(GroupId::WORLD, error),
                     }
                 }
                 self.end_dial(purpose, Ok(connection));
@@ -273,8 +276,12 @@ impl Core {
 
     fn diagnose(&mut self, purpose: Purpose, dialling: &mut Dialling) {
         let trouble = self.judge(dialling);
-        if let Purpose::Link(link) = purpose {
-            self.node.handle_trouble(link, Some(trouble.clone()));
+        match purpose {
+            Purpose::Link(link) => self.node.handle_trouble(link, Some(trouble.clone())),
+            Purpose::Service(ticket) if self.services.is_awaited(ticket) => {
+                self.node.set_holdup(Some(trouble.clone()));
+            }
+            Purpose::Service(_) => {}
         }
         dialling.trouble = Some(trouble);
     }
