@@ -7,22 +7,24 @@ use super::*;
 fn every_descriptor_limit_ends_in_success_or_names_the_limit() {
     // What fails at a limit depends on who is first, so each is tried, and the last is ample.
     let (least, ample) = (5, 24);
-    scope(|scope| {
-        for (limit, victim) in (least..=ample).flat_map(|limit| [(limit, 0), (limit, 1)]) {
-            scope.spawn(move || {
-                let under = format!("prlimit --nofile={limit}:{limit}");
-                let job = Cluster::new(2).check(1, "--timeout 6");
-                let job = job.map(|rank, it| if rank == victim { it.under(&under) } else { it });
-                let mut running = job.spawn();
-                let rank = running.remove(victim).wait();
-                if limit == ample {
-                    assert!(rank.status.success(), "{rank:?}");
-                } else if limit == least || !rank.status.success() {
-                    rank.assert_cause("fds-exhausted")
-                        .assert_mentions(&format!("limit of {limit}"));
-                }
-            });
+    let try_limits = |victim| {
+        let cluster = Cluster::new(2);
+        for limit in least..=ample {
+            let under = format!("prlimit --nofile={limit}:{limit}");
+            let job = cluster.check(1, "--timeout 6");
+            let job = job.map(|rank, it| if rank == victim { it.under(&under) } else { it });
+            let mut running = job.spawn();
+            let rank = running.remove(victim).wait();
+            if limit == ample {
+                rank.assert_ok();
+            } else if limit == least || !rank.status.success() {
+                rank.assert_cause("fds-exhausted").assert_mentions(&format!("limit of {limit}"));
+            }
         }
+    };
+    scope(|scope| {
+        scope.spawn(|| try_limits(0));
+        try_limits(1);
     });
 }
 
