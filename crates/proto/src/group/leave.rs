@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::buffer::Buffer;
 use super::link::{Link, Role, State};
+use super::node::Group;
 use super::request::{Request, Work};
 use super::wire::Control;
 use super::{GroupId, LinkId, Map, Node, Outcome, RequestId};
@@ -23,6 +24,9 @@ const HURRY: Duration = Duration::from_millis(30);
 pub(super) struct Closed {
     failures: Map<GroupId, Option<Error>>,
     order: VecDeque<GroupId>,
+    /// The last groups that we first heard of when a peer left or failed them. We may be about to
+    /// make such a group, or have closed it too long ago to remember.
+    heard_of: VecDeque<GroupId>,
     /// There once we have closed the world in good health.
     pub world: Option<ClosedWorld>,
 }
@@ -260,11 +264,26 @@ impl Node {
         if let (GroupId::WORLD, Some(world)) = (id, &mut self.closed.world) {
             world.left.insert(from);
         }
-        let Ok(Some(group)) = self.receiving(id) else { return };
+        let Some(group) = self.group_that_ends(id) else { return };
         group.left.insert(from);
         for request in self.requests.select(|request| request.group == id) {
             self.check_leavers(request);
         }
+    }
+
+    /// Like [`receiving`](Node::receiving), for a peer's last word in a group. Nothing else would
+    /// drop what that leaves behind of a group that we have forgotten.
+    pub(super) fn group_that_ends(&mut self, id: GroupId) -> Option<&mut Group> {
+        if !self.groups.contains_key(&id) && self.closed.get(id).is_none() {
+            self.closed.heard_of.push_back(id);
+            let is_full = self.closed.heard_of.len() > REMEMBERED;
+            if let Some(oldest) = self.closed.heard_of.pop_front_if(|_| is_full)
+                && self.groups.get(&oldest).is_some_and(|group| group.is_only_heard_of())
+            {
+                self.groups.remove(&oldest);
+            }
+        }
+        self.receiving(id).ok()?
     }
 
     pub(super) fn handle_goodbye(&mut self, id: LinkId) {

@@ -90,6 +90,13 @@ pub(super) struct Group {
     pub shrinks: Map<GroupId, u64>,
 }
 
+impl Group {
+    /// Whether we have not made it, and hold no peer's data for it.
+    pub(super) fn is_only_heard_of(&self) -> bool {
+        self.members.is_none() && self.early.is_empty() && self.mailbox.is_empty()
+    }
+}
+
 impl Setup {
     /// Checks the rank, the size and the settings against their limits.
     pub fn check(&self) -> Result<()> {

@@ -77,7 +77,7 @@ impl Node {
             self.note_last_words(from, in_brief(&error));
         }
         // It may be for a group that we are about to make.
-        if self.receiving(group).is_ok_and(|group| group.is_some()) {
+        if self.group_that_ends(group).is_some() {
             self.spread(group, error.clone(), dead);
         } else {
             if group == GroupId::WORLD {

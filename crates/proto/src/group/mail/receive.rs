@@ -54,6 +54,10 @@ struct Pull {
 }
 
 impl Mailbox {
+    pub(in crate::group) fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
     fn first<T>(map: &BTreeMap<Key, T>, tag: i32, from: u32, to: u32) -> Option<Key> {
         map.range((tag, from, 0)..=(tag, to, u64::MAX)).next().map(|(&key, _)| key)
     }

@@ -4,11 +4,11 @@ use bytes::Bytes;
 use zerocopy::IntoBytes;
 
 use super::pair;
-use crate::Cause;
 use crate::group::limits::*;
 use crate::group::link::Outbox;
 use crate::group::wire::{Control, Header, Kind};
 use crate::group::{GroupId, LinkId, Machine, Node};
+use crate::{Cause, Error};
 
 /// Rank 0, once it has joined.
 fn joined() -> Node {
@@ -35,10 +35,14 @@ fn frame(node: &mut Node, header: Header, payload: &Bytes) {
     node.handle_bytes(LinkId(0), payload, Some(payload));
 }
 
-fn offer(node: &mut Node, offer: u64, len: u64) {
+fn control(node: &mut Node, control: &Control) {
     let mut outbox = Outbox::default();
-    outbox.push_control(&Control::Offer { group: GroupId::WORLD, tag: 0, offer, len });
+    outbox.push_control(control);
     node.handle_bytes(LinkId(0), &outbox.pop().unwrap(), None);
+}
+
+fn offer(node: &mut Node, offer: u64, len: u64) {
+    control(node, &Control::Offer { group: GroupId::WORLD, tag: 0, offer, len });
 }
 
 #[test]
@@ -64,6 +68,19 @@ fn frames_ahead_of_their_calls_stop_at_their_bytes_and_their_groups() {
         frame(node, Header::new(Kind::Share, GroupId(group), 0), &Bytes::new())
     };
     assert_eq!(tolerated("too many groups", elsewhere), 2 * MAX_GROUPS);
+}
+
+#[test]
+fn last_words_in_forgotten_groups_do_not_use_up_the_room_for_groups() {
+    let mut node = joined();
+    frame(&mut node, Header::new(Kind::Share, GroupId(1), 0), &Bytes::new());
+    for group in (1..=2 * MAX_GROUPS as u64).map(GroupId) {
+        let fail = Control::Fail { group, error: Error::invalid("why"), dead: None };
+        control(&mut node, &if group.0 % 2 == 0 { fail } else { Control::Leave(group) });
+    }
+    node.shrink(GroupId::WORLD, &[]).unwrap();
+    assert!(node.groups.len() < 5000);
+    assert!(node.groups[&GroupId(1)].left.contains(1), "data had come for this one");
 }
 
 #[test]
