@@ -69,6 +69,29 @@ fn missing_ranks_are_named_on_every_rank() {
 }
 
 #[test]
+fn a_leader_that_stops_after_joining_is_named_and_not_the_ranks_that_come_through_it() {
+    // Hosts come in order, so 1 hangs under the top, 33 under 1, and 1057 under 33.
+    for (host, stopped) in [(1, true), (33, true), (33, false)] {
+        let mut scenario = Scenario::calm(blocks(1060, 2));
+        for launch in &mut scenario.launches {
+            launch.start = if launch.rank == 2119 { 2 * SECOND } else { MS / 4 * launch.host };
+        }
+        let leader = 2 * host;
+        let fault = if stopped { Fault::Stop(leader, None) } else { Fault::Cut(host as u32, None) };
+        let run = join(&scenario.with_fault(SECOND, fault));
+        let beside_it = |(process, _): &(usize, _)| stopped || process / 2 != host;
+        for (_, ending) in run.survivors().filter(beside_it) {
+            let error = ending.error.as_ref().unwrap();
+            assert_eq!(error.ranks.to_string(), leader.to_string(), "{error}");
+        }
+        for error in [&run.endings[0].warnings[0], run.endings[0].error.as_ref().unwrap()] {
+            assert_eq!((error.cause, error.peer.rank), (Cause::PeerStalled, Some(leader as u32)));
+            assert!(error.to_string().contains("rank 2119 of 2120 has not joined"), "{error}");
+        }
+    }
+}
+
+#[test]
 fn a_wrong_launch_fails_at_once_on_every_rank() {
     for seed in seeds(50) {
         let wrong = |mistake: &dyn Fn(&mut Launch)| {

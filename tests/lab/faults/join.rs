@@ -36,6 +36,23 @@ fn missing_ranks_are_named_as_ranges_by_all_that_came() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_leader_that_has_joined_and_stopped_is_named_in_place_of_the_rank_behind_it() {
+    let cluster = Cluster::new(2);
+    let job = cluster.check(2, "--timeout 8");
+    let [top, beside, leader] = [0, 1, 2].map(|rank| start_linked(&job, rank));
+    let status = || cluster.hosts[0].rankwire("status").run().json();
+    wait_until("only rank 3 is missing", || {
+        status()["jobs"][0]["ranks"][0]["waits"][0]["for"] == "3"
+    });
+    leader.signal(Signal::SIGSTOP);
+    let _behind = job.ranks[3].spawn();
+    for rank in [top, beside].map(Process::wait) {
+        assert_fails(&rank, "peer-stalled", "2", &["rank 2 (node1", "rank 3 of 4 has not joined"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn two_processes_claim_one_rank() {
     Cluster::each(2, |cluster| {
         let ranks = run_with_root_last(&claiming(&cluster, |place| (place % 2, 4)));

@@ -5,12 +5,14 @@
 
 mod matchmaker;
 mod release;
+mod roll_call;
 mod roster;
 mod verdict;
 
 use bytes::Bytes;
 
 pub use self::matchmaker::Matchmaker;
+use self::roll_call::{RollCall, Sequel};
 use self::roster::{Arrival, Roster};
 use self::verdict::Grace;
 use super::buffer::Buffer;
@@ -32,6 +34,8 @@ pub(super) struct Join {
     parent: Option<LinkId>,
     /// Who is next to us in the tree.
     neighbours: Map<u32, Contact>,
+    /// The links to the leaders of other hosts that hang under us.
+    leaders_below: Vec<LinkId>,
     /// Check-ins that wait to go up, in frames' worths.
     batches: Vec<Vec<u8>>,
     top: Option<Top>,
@@ -42,6 +46,7 @@ pub(super) struct Join {
     /// Who was missing when the top last said.
     missing: RankSet,
     grace: Option<Grace>,
+    roll_call: Option<RollCall>,
 }
 
 struct Top {
@@ -130,12 +135,14 @@ impl Node {
             root: None,
             parent: None,
             neighbours: Map::default(),
+            leaders_below: Vec::new(),
             batches: Vec::new(),
             top: None,
             deferred: Vec::new(),
             trouble: None,
             missing: RankSet::default(),
             grace: None,
+            roll_call: None,
         }));
         request
     }
@@ -217,6 +224,12 @@ impl Node {
             (_, Some(Control::Overdue)) if !from_parent => self.handle_overdue(Some(link)),
             (_, Some(Control::Heard)) if from_parent => self.parent_heard(),
             (_, Some(Control::Warning(warning))) if from_parent => self.warn_ranks(warning),
+            (_, Some(Control::RollCall { level })) if from_parent => {
+                self.call_roll(level, Sequel::Answer);
+            }
+            (_, Some(Control::Present(silence))) if join.leaders_below.contains(&link) => {
+                self.handle_present(link, silence);
+            }
             _ if role == Role::Direct => {
                 let len = payload.len();
                 join.deferred.push((link, Some((header, payload.keep()))));
@@ -272,7 +285,9 @@ impl Node {
         };
         if link.role != Role::Tree {
             link.role = Role::Tree;
-            let child: Contact = postcard::from_bytes(check_ins).or(Err(MALFORMED))?;
+            let (child, place): (Contact, Place) =
+                postcard::from_bytes(check_ins).or(Err(MALFORMED))?;
+            join.leaders_below.extend(place.parent.map(|_| id));
             join.neighbours.insert(link.peer.rank, child);
         }
         match join.top {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Join, Matchmaker};
+use super::{Join, Matchmaker, Sequel};
 use crate::error::{Party, Phase};
 use crate::group::link::{Role, State};
 use crate::group::stall::Due;
@@ -25,7 +25,8 @@ pub(super) struct Grace {
 
 impl Join {
     pub(in crate::group) fn deadline(&self) -> Option<Instant> {
-        self.grace.as_ref().map(|grace| grace.until)
+        let roll_call = self.roll_call.as_ref().map(|roll| roll.until);
+        self.grace.as_ref().map(|grace| grace.until).into_iter().chain(roll_call).min()
     }
 }
 
@@ -33,12 +34,16 @@ impl Node {
     pub(in crate::group) fn check_join(&mut self, due: Due, waited: Duration) {
         match due {
             Due::Nothing => {}
-            Due::Warning => self.diagnose_join(waited).into_iter().for_each(|w| self.warn_ranks(w)),
+            Due::Warning => match self.diagnose_join(waited) {
+                Some(it) if it.cause == Cause::MissingRanks => self.call_roll(0, Sequel::Warn(it)),
+                warning => warning.into_iter().for_each(|warning| self.warn_ranks(warning)),
+            },
             Due::Deadline => self.handle_overdue(None),
         }
     }
 
     pub(in crate::group) fn expire_join(&mut self) {
+        self.end_roll_call_if_due();
         let now = self.now;
         let grace =
             self.join.as_mut().and_then(|join| join.grace.take_if(|grace| grace.until <= now));
@@ -56,8 +61,12 @@ impl Node {
             return;
         };
         let waited = self.now - self.requests[request].patience.started;
-        if let Some(verdict) = self.diagnose_join(waited) {
-            return self.fail(GroupId::WORLD, verdict);
+        match self.diagnose_join(waited) {
+            Some(it) if it.cause == Cause::MissingRanks => {
+                return self.call_roll(0, Sequel::Fail(it));
+            }
+            Some(verdict) => return self.fail(GroupId::WORLD, verdict),
+            None => {}
         }
         let Some(parent) = parent.filter(|_| !asked) else { return };
         self.forward_check_ins();
@@ -105,7 +114,7 @@ impl Node {
         }))
     }
 
-    fn unanswered(&self, peer: Party, waited: Duration) -> Error {
+    pub(super) fn unanswered(&self, peer: Party, waited: Duration) -> Error {
         let local = self.local_party();
         let summary = format!(
             "{local} has waited {:.1} s to join, and {peer} does not answer",

@@ -132,12 +132,13 @@ impl Node {
             // The peer waits, perhaps for bytes that we have written and the path has lost.
             Control::Ping => self.links.act(Action::CheckLink(link, Duration::ZERO)),
             // These crossed the table on its way down.
-            Control::Overdue | Control::Warning(_) => {}
+            Control::Overdue | Control::Warning(_) | Control::Present(_) => {}
             Control::Register(_)
             | Control::Top { .. }
             | Control::Attach(_)
             | Control::Attached
             | Control::Unreachable(_)
+            | Control::RollCall { .. }
             | Control::Done => return Err(Violation("a message of the join, after the join")),
         }
         Ok(())

@@ -62,6 +62,8 @@ fn controls() -> Vec<(String, Vec<u8>)> {
         Control::Leave(group),
         Control::Spare,
         Control::Goodbye,
+        Control::RollCall { level: 2 },
+        Control::Present(Some(error())),
     ];
     let encode = |control: &Control| {
         let mut outbox = Outbox::default();

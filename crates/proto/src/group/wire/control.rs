@@ -117,6 +117,14 @@ pub(in crate::group) enum Control {
     /// Both ranks dialled at once, and the sender sends on the other connection.
     Spare,
     Goodbye,
+
+    // Before the top says that ranks are missing.
+    /// Asks a leader, which is this far below the top, whether it and those under it still run.
+    RollCall {
+        level: u8,
+    },
+    /// The answer, which names one that does not.
+    Present(Option<Error>),
 }
 
 /// Asks a peer who, on its side, holds up a wait.
