@@ -14,6 +14,8 @@ use crate::{Cause, Error};
 const SMALL_SEGMENT: u64 = 536;
 /// Longer than any round trip: a probe that is this old has not been answered.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
+/// The longest that Linux holds an acknowledgement back.
+const DELAYED_ACK: Duration = Duration::from_millis(200);
 /// A peer that waits for us is heard from more often than this.
 const SILENCE: Duration = Duration::from_secs(2);
 
@@ -30,6 +32,10 @@ pub struct LinkSample {
     pub bytes_in_flight: u64,
     /// Retransmissions of the oldest segment in flight.
     pub retransmits: u8,
+    /// How long ago data was last sent, or sent again.
+    pub sent_ago: Duration,
+    /// The kernel's estimate of the round trip.
+    pub round_trip: Duration,
     /// Keepalives or window probes that have no answer yet.
     pub probes: u8,
     /// Whether data is waiting because the peer's receive window is shut.
@@ -57,7 +63,10 @@ pub struct LinkHealth {
 #[derive(Clone, Debug, Default)]
 pub struct LinkWatch {
     last: Option<(LinkSample, Duration)>,
+    /// At most this long. The kernel does not say when a keepalive came.
     silent_for: Duration,
+    /// The samples show that nothing has come since this time.
+    silent_since: Duration,
     unanswered_since: Option<Duration>,
     stall: Option<Stall>,
     heard_elsewhere: bool,
@@ -71,6 +80,13 @@ struct Stall {
     heard_at: Option<u8>,
     /// It was heard from both before and after a retransmission that failed, so this is no outage.
     selective: bool,
+}
+
+impl LinkSample {
+    /// The last retransmission has not failed while its answer may be on the way.
+    fn failed_retransmits(&self) -> u8 {
+        self.retransmits.saturating_sub((self.sent_ago < self.round_trip + DELAYED_ACK).into())
+    }
 }
 
 impl LinkWatch {
@@ -104,6 +120,9 @@ impl LinkWatch {
         let gap = last.map_or(Duration::MAX, |(_, at)| now.saturating_sub(at));
         let at_most = if heard { gap } else { self.silent_for.saturating_add(gap) };
         self.silent_for = sample.heard_ago.min(at_most);
+        if heard || last.is_none() {
+            self.silent_since = now;
+        }
 
         let asking = sample.retransmits > 0 || sample.probes > 0;
         let since = self.unanswered_since.filter(|_| !heard).unwrap_or(now);
@@ -113,7 +132,7 @@ impl LinkWatch {
         let acked = last.is_none_or(|(last, _)| last.bytes_acked != sample.bytes_acked);
         self.follow_stall(&sample, now, heard, acked);
 
-        if waited >= timeout && unanswered && self.silent_for >= timeout {
+        if unanswered && waited.min(now.saturating_sub(self.silent_since)) >= timeout {
             return Err(self.lost(&sample, peer()));
         }
         if let Some(stall) = self.stall.filter(|stall| stall.selective)
@@ -137,7 +156,7 @@ impl LinkWatch {
             Some(stall) if stalled && !acked => {
                 if heard {
                     let first = *stall.heard_at.get_or_insert(sample.retransmits);
-                    stall.selective |= sample.retransmits > first;
+                    stall.selective |= sample.failed_retransmits() > first;
                 }
             }
             stall => {

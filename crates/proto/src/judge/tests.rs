@@ -176,6 +176,7 @@ fn a_stopped_peer_a_lost_link_and_a_black_hole_differ() {
         |t: u32| LinkSample { heard_ago: Duration::from_secs(t.into()), ..LinkSample::default() };
     let resending = |t: u32, bytes_in_flight| LinkSample {
         retransmits: (t * 5 + 1).ilog2() as u8,
+        sent_ago: Duration::from_secs(1),
         bytes_in_flight,
         ..ago(t)
     };
@@ -206,6 +207,29 @@ fn a_stopped_peer_a_lost_link_and_a_black_hole_differ() {
         Some((Cause::LinkLost, 61)),
         "one way"
     );
+}
+
+#[test]
+fn a_link_that_has_healed_waits_for_its_next_retransmission() {
+    let waiting = |t: u32| LinkSample {
+        segments_in: t / 15,
+        heard_ago: Duration::from_secs((200 + t).into()),
+        bytes_in_flight: 9000,
+        retransmits: 9,
+        sent_ago: Duration::from_secs(t.into()),
+        ..LinkSample::default()
+    };
+    let answer_on_its_way = |t| match t {
+        ..90 => waiting(t),
+        90 => LinkSample { retransmits: 10, sent_ago: Duration::from_millis(5), ..waiting(t) },
+        _ => LinkSample { bytes_acked: 9000, segments_in: t, ..LinkSample::default() },
+    };
+    assert_eq!(watch(0, answer_on_its_way), None);
+
+    // Keepalives are seen at the next sample, so these may have been just over 59 s apart.
+    assert_eq!(watch(0, |t| LinkSample { segments_in: t / 60, ..waiting(t) }), None);
+    let lost = watch(0, |t| LinkSample { segments_in: t / 61, ..waiting(t) });
+    assert_eq!(lost, Some((Cause::LinkLost, 60)));
 }
 
 #[test]

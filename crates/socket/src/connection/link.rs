@@ -63,6 +63,8 @@ impl Connection {
             bytes_acked: info.bytes_acked,
             bytes_in_flight: queued.saturating_sub(info.notsent_bytes.into()),
             retransmits: info.retransmits,
+            sent_ago: Duration::from_millis(info.last_data_sent_ms.into()),
+            round_trip: Duration::from_micros(info.rtt_us.into()),
             probes: info.probes,
             window_shut: info.unacked == 0 && info.notsent_bytes > 0,
             mtu: info.pmtu,
