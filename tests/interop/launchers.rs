@@ -66,11 +66,16 @@ fn open_mpi_across_hosts_needs_a_root_and_passes_on_no_variable_unasked() {
     }
 }
 
+/// It passes on the end of its input, and dies of SIGPIPE if a quick job has ended by then.
+fn mpich(host: &Host) -> Program {
+    host.program("mpiexec.hydra").idle_stdin()
+}
+
 #[test]
 #[ignore = "needs root and MPICH"]
 fn mpich_needs_nothing_on_one_host_and_a_root_and_a_key_on_two() {
     let hosts = two_hosts();
-    let mpiexec = hosts[0].program("mpiexec.hydra").words("-n 4");
+    let mpiexec = mpich(&hosts[0]).words("-n 4");
     assert_one_report(&check(mpiexec.clone()).run(), "4 ranks on 1 host");
 
     let mpiexec =
@@ -88,10 +93,7 @@ fn mpich_needs_nothing_on_one_host_and_a_root_and_a_key_on_two() {
 fn two_mpich_jobs_on_one_host_do_not_mix() {
     let host = Lab::new().cluster(1).remove(0);
     // Both jobs' first ranks are waiting when the second ones come.
-    let late = host
-        .program("mpiexec.hydra")
-        .words("-n 2 sh -c")
-        .arg("sleep 0.$((PMI_RANK * 3)); \"$@\"; exit");
+    let late = mpich(&host).words("-n 2 sh -c").arg("sleep 0.$((PMI_RANK * 3)); \"$@\"; exit");
     for job in [0, 1].map(|_| check(late.clone().arg("sh")).spawn()) {
         assert_one_report(&job.wait(), "2 ranks on 1 host");
     }

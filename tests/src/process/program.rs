@@ -20,7 +20,7 @@ pub struct Program {
     path: OsString,
     args: Vec<OsString>,
     env: BTreeMap<String, OsString>,
-    pub(super) stdin: Vec<u8>,
+    pub(super) stdin: Option<Vec<u8>>,
     pub(super) host: Option<Host>,
 }
 
@@ -31,7 +31,7 @@ impl Program {
             path: path.as_ref().into(),
             args: Vec::new(),
             env: BTreeMap::new(),
-            stdin: Vec::new(),
+            stdin: Some(Vec::new()),
             host: None,
         }
         .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
@@ -74,7 +74,13 @@ impl Program {
 
     /// Gives it this to read.
     pub fn stdin(mut self, input: impl Into<Vec<u8>>) -> Program {
-        self.stdin = input.into();
+        self.stdin = Some(input.into());
+        self
+    }
+
+    /// Gives it an input that stays empty and open, as a terminal's does.
+    pub fn idle_stdin(mut self) -> Program {
+        self.stdin = None;
         self
     }
 

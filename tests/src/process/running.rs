@@ -1,6 +1,6 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::process::Child;
+use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -28,10 +28,11 @@ pub struct Process {
 impl Process {
     #[track_caller]
     pub(super) fn start(program: &Program) -> Process {
-        let (stdin, stdout, stderr) =
-            (MemoryFile::new(&program.stdin), MemoryFile::new(b""), MemoryFile::new(b""));
+        let stdin = program.stdin.as_deref().map(MemoryFile::new);
+        let (stdout, stderr) = (MemoryFile::new(b""), MemoryFile::new(b""));
         let mut command = program.command();
-        command.stdin(stdin.reader()).stdout(stdout.appender()).stderr(stderr.appender());
+        command.stdin(stdin.map_or_else(Stdio::piped, |file| file.reader().into()));
+        command.stdout(stdout.appender()).stderr(stderr.appender());
         let started = Instant::now();
         let child = match &program.host {
             Some(host) => host.run(|| command.spawn()),
