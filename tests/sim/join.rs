@@ -92,6 +92,29 @@ fn a_leader_that_stops_after_joining_is_named_and_not_the_ranks_that_come_throug
 }
 
 #[test]
+fn a_leader_that_resumes_during_the_roll_call_lets_its_ranks_join() {
+    // The last rank comes while the leader is stopped: on its host, or on a host under it.
+    for (hosts, late) in [(3, 3), (34, 67)] {
+        for pause in (19_100..20_000).step_by(200) {
+            let mut scenario = Scenario::calm(blocks(hosts, 2));
+            for launch in &mut scenario.launches {
+                launch.start = if launch.rank == late { 2 * SECOND } else { MS * launch.host };
+            }
+            join(&scenario.with_fault(SECOND, Fault::Stop(2, Some(MS * pause)))).assert_ok();
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_comes_during_the_roll_call_is_not_called_missing() {
+    let mut scenario = Scenario::calm(0..4);
+    scenario.launches.pop();
+    scenario.launches[2].start = 20_500 * MS;
+    let run = join(&scenario.with_fault(19 * SECOND, Fault::Stop(1, Some(2 * SECOND))));
+    assert_all_fail(&run, Cause::MissingRanks, "3", 22 * SECOND);
+}
+
+#[test]
 fn a_wrong_launch_fails_at_once_on_every_rank() {
     for seed in seeds(50) {
         let wrong = |mistake: &dyn Fn(&mut Launch)| {

@@ -43,7 +43,7 @@ pub(super) struct Join {
     deferred: Vec<(LinkId, Option<(Header, Bytes)>)>,
     /// Why an earlier parent could not be reached.
     trouble: Option<Error>,
-    /// Who was missing when the top last said.
+    /// Who was missing, or silent, when the top last said.
     missing: RankSet,
     grace: Option<Grace>,
     roll_call: Option<RollCall>,

@@ -3,9 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::Error;
 use crate::group::wire::Control;
-use crate::group::{GroupId, LinkId, Node};
+use crate::group::{LinkId, Node};
+use crate::{Cause, Error};
 
 /// How long the top waits for answers. A rank at its deadline waits longer than this for the verdict.
 const PATIENCE: Duration = Duration::from_millis(1800);
@@ -18,66 +18,69 @@ pub(super) struct RollCall {
     unanswered: Vec<LinkId>,
     /// Names a leader further down that has not answered.
     silence: Option<Error>,
+    started: Instant,
     pub until: Instant,
 }
 
-/// What follows a roll call. A silent leader takes the place of the error.
+/// What follows a roll call.
 pub(super) enum Sequel {
     Answer,
-    Warn(Error),
-    Fail(Error),
+    /// A silent leader takes the place of the missing ranks.
+    Verdict {
+        is_final: bool,
+    },
 }
 
 impl Node {
     /// Calls the leaders under this one, which is `level` below the top.
     pub(super) fn call_roll(&mut self, level: u8, sequel: Sequel) {
-        let level = level.min(MOST_LEVELS);
-        let until = self.now + PATIENCE - LESS_EACH_LEVEL * level.into();
+        let (level, started) = (level.min(MOST_LEVELS), self.now);
+        let until = started + PATIENCE - LESS_EACH_LEVEL * level.into();
         let Some(join) = self.joining() else { return };
-        match &mut join.roll_call {
-            Some(RollCall { sequel: Sequel::Fail(_), .. }) => return,
-            Some(RollCall { sequel: earlier @ Sequel::Warn(_), .. }) => return *earlier = sequel,
+        match join.roll_call.as_mut().map(|roll| &mut roll.sequel) {
+            Some(Sequel::Verdict { is_final: true }) => return,
+            Some(warning @ Sequel::Verdict { .. }) => return *warning = sequel,
             _ => {}
         }
-        let unanswered = join.leaders_below.clone();
-        join.roll_call =
-            Some(RollCall { sequel, unanswered: unanswered.clone(), silence: None, until });
-        for link in unanswered {
+        let called = join.leaders_below.clone();
+        let (unanswered, until) = (called.clone(), if called.is_empty() { started } else { until });
+        join.roll_call = Some(RollCall { sequel, unanswered, silence: None, started, until });
+        for link in called {
             self.links.send(link, &Control::RollCall { level: level + 1 });
         }
         self.end_roll_call_if_due();
     }
 
     pub(super) fn handle_present(&mut self, link: LinkId, silence: Option<Error>) {
+        let now = self.now;
         let Some(roll) = self.joining().and_then(|join| join.roll_call.as_mut()) else { return };
         roll.unanswered.retain(|&child| child != link);
         roll.silence = roll.silence.take().or(silence);
-        self.end_roll_call_if_due();
+        if roll.unanswered.is_empty() {
+            // A leader that answers late has just resumed, so the ranks behind it get as long again.
+            roll.until = roll.until.min(now + (now - roll.started));
+        }
     }
 
     pub(super) fn end_roll_call_if_due(&mut self) {
         let now = self.now;
         let Some(join) = &mut self.join else { return };
-        let is_due = |roll: &mut RollCall| roll.unanswered.is_empty() || roll.until <= now;
-        let Some(roll) = join.roll_call.take_if(is_due) else { return };
-        let Some((request, parent)) = self.joining().map(|join| (join.request, join.parent)) else {
-            return;
-        };
-        let waited = now - self.requests[request].patience.started;
+        let Some(roll) = join.roll_call.take_if(|roll| roll.until <= now) else { return };
+        let Some(parent) = self.joining().map(|join| join.parent) else { return };
         let silent = roll.unanswered.iter().find_map(|&link| self.links.get(link));
-        let silence =
-            silent.map(|link| self.unanswered(self.party(link.peer.rank), waited)).or(roll.silence);
-        let or_silence = |missing: Error| match silence.clone() {
+        let silence = silent.map(|it| self.unanswered(self.party(it.peer.rank))).or(roll.silence);
+        let Sequel::Verdict { is_final } = roll.sequel else {
+            let answer = Control::Present(silence);
+            return parent.into_iter().for_each(|parent| self.links.send(parent, &answer));
+        };
+        // Ranks may have come in the meantime.
+        let Some(found) = self.diagnose_join() else { return };
+        let verdict = match silence.filter(|_| found.cause == Cause::MissingRanks) {
             Some(silence) => silence
                 .with_note("it has joined, and other ranks may be joining through it")
-                .with_note(&missing.summary),
-            None => missing,
+                .with_note(&found.summary),
+            None => found,
         };
-        match (roll.sequel, parent) {
-            (Sequel::Answer, Some(parent)) => self.links.send(parent, &Control::Present(silence)),
-            (Sequel::Answer, None) => {}
-            (Sequel::Warn(missing), _) => self.warn_ranks(or_silence(missing)),
-            (Sequel::Fail(missing), _) => self.fail(GroupId::WORLD, or_silence(missing)),
-        }
+        self.give_verdict(verdict, is_final);
     }
 }

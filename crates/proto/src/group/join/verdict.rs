@@ -31,13 +31,10 @@ impl Join {
 }
 
 impl Node {
-    pub(in crate::group) fn check_join(&mut self, due: Due, waited: Duration) {
+    pub(in crate::group) fn check_join(&mut self, due: Due) {
         match due {
             Due::Nothing => {}
-            Due::Warning => match self.diagnose_join(waited) {
-                Some(it) if it.cause == Cause::MissingRanks => self.call_roll(0, Sequel::Warn(it)),
-                warning => warning.into_iter().for_each(|warning| self.warn_ranks(warning)),
-            },
+            Due::Warning => self.diagnose_join().into_iter().for_each(|it| self.verify(it, false)),
             Due::Deadline => self.handle_overdue(None),
         }
     }
@@ -55,25 +52,41 @@ impl Node {
     /// This rank, or one below it, is at its deadline.
     pub(super) fn handle_overdue(&mut self, child: Option<LinkId>) {
         child.into_iter().for_each(|child| self.links.send(child, &Control::Heard));
-        let Some((request, parent, asked)) =
-            self.joining().map(|j| (j.request, j.parent, j.grace.is_some()))
-        else {
+        let Some((parent, asked)) = self.joining().map(|j| (j.parent, j.grace.is_some())) else {
             return;
         };
-        let waited = self.now - self.requests[request].patience.started;
-        match self.diagnose_join(waited) {
-            Some(it) if it.cause == Cause::MissingRanks => {
-                return self.call_roll(0, Sequel::Fail(it));
-            }
-            Some(verdict) => return self.fail(GroupId::WORLD, verdict),
-            None => {}
+        if let Some(verdict) = self.diagnose_join() {
+            return self.verify(verdict, true);
         }
         let Some(parent) = parent.filter(|_| !asked) else { return };
         self.forward_check_ins();
         self.links.send(parent, &Control::Overdue);
         let peer = self.party(self.links.get(parent).map_or(0, |link| link.peer.rank));
-        let error = self.unanswered(peer, waited);
-        self.fail_after(ACKNOWLEDGE, error);
+        self.fail_after(ACKNOWLEDGE, self.unanswered(peer));
+    }
+
+    fn verify(&mut self, verdict: Error, is_final: bool) {
+        match verdict.cause {
+            Cause::MissingRanks => self.call_roll(0, Sequel::Verdict { is_final }),
+            _ => self.give_verdict(verdict, is_final),
+        }
+    }
+
+    pub(super) fn give_verdict(&mut self, verdict: Error, is_final: bool) {
+        let Some(join) = self.joining() else { return };
+        let awaits_root = join.top.as_ref().is_some_and(|top| top.table.is_some());
+        match (is_final, awaits_root) {
+            (false, _) => self.warn_ranks(verdict),
+            (true, false) => self.fail(GroupId::WORLD, verdict),
+            // The last rank may have come just now, and left the root no time to close.
+            (true, true) if join.grace.is_none() => self.fail_after(ACKNOWLEDGE, verdict),
+            (true, true) => {}
+        }
+    }
+
+    fn waited_to_join(&self) -> Duration {
+        let started = self.join.as_ref().map(|join| self.requests[join.request].patience.started);
+        self.now - started.unwrap_or(self.now)
     }
 
     pub(super) fn parent_heard(&mut self) {
@@ -85,11 +98,11 @@ impl Node {
     }
 
     /// What holds up the join, unless we have a parent, which knows more.
-    fn diagnose_join(&self, waited: Duration) -> Option<Error> {
+    pub(super) fn diagnose_join(&self) -> Option<Error> {
         let join = self.join.as_ref()?;
         let link = |id: Option<LinkId>| self.links.get(id?);
         if let Some(top) = join.top.as_ref().filter(|top| !top.roster.is_full()) {
-            let missing = top.roster.missing_ranks(waited);
+            let missing = top.roster.missing_ranks(self.waited_to_join());
             let is_missing =
                 |error: &&Error| error.local.rank.is_some_and(|rank| !top.roster.has(rank));
             let straggler = top.stragglers.iter().find(is_missing).cloned();
@@ -110,12 +123,12 @@ impl Node {
                     Party { host: Some("the first rank on this host".into()), ..Party::default() }
                 }
             };
-            self.unanswered(peer, waited)
+            self.unanswered(peer)
         }))
     }
 
-    pub(super) fn unanswered(&self, peer: Party, waited: Duration) -> Error {
-        let local = self.local_party();
+    pub(super) fn unanswered(&self, peer: Party) -> Error {
+        let (local, waited) = (self.local_party(), self.waited_to_join());
         let summary = format!(
             "{local} has waited {:.1} s to join, and {peer} does not answer",
             waited.as_secs_f64()
@@ -124,14 +137,15 @@ impl Node {
             .with_phase(Phase::Join)
             .with_local(local)
             .with_peer(peer)
-            .with_likely("that process is stopped, or its host has dropped off the network");
+            .with_likely("that process is stopped, or its host has dropped off the network")
+            .with_advice("check that host, and that process's state in `ps`");
         error.evidence.elapsed = Some(waited);
         error
     }
 
     pub(super) fn warn_ranks(&mut self, warning: Error) {
         let Some(join) = self.joining() else { return };
-        if warning.cause == Cause::MissingRanks {
+        if matches!(warning.cause, Cause::MissingRanks | Cause::PeerStalled) {
             join.missing = warning.ranks.clone();
         }
         let parent = join.parent;

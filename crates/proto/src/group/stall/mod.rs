@@ -102,7 +102,7 @@ impl Node {
         let due = request.patience.due(waited);
         request.patience.check = None;
         match &request.work {
-            Work::Join => return self.check_join(due, waited),
+            Work::Join => return self.check_join(due),
             // Its time starts when the calls before it have ended.
             Work::Collective(running) if running.is_queued() => return,
             &Work::Send { offer } => self.try_buffer_offer(offer),
