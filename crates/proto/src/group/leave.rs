@@ -24,8 +24,8 @@ const HURRY: Duration = Duration::from_millis(30);
 pub(super) struct Closed {
     failures: Map<GroupId, Option<Error>>,
     order: VecDeque<GroupId>,
-    /// The last groups that we first heard of when a peer left or failed them. We may be about to
-    /// make such a group, or have closed it too long ago to remember.
+    /// The last groups that a peer left or failed, and that we had not made. We may be about to make
+    /// such a group, or have closed it too long ago to remember.
     heard_of: VecDeque<GroupId>,
     /// There once we have closed the world in good health.
     pub world: Option<ClosedWorld>,
@@ -274,12 +274,17 @@ impl Node {
     /// Like [`receiving`](Node::receiving), for a peer's last word in a group. Nothing else would
     /// drop what that leaves behind of a group that we have forgotten.
     pub(super) fn group_that_ends(&mut self, id: GroupId) -> Option<&mut Group> {
-        if !self.groups.contains_key(&id) && self.closed.get(id).is_none() {
+        let group = self.receiving(id).ok()??;
+        let is_made = id == GroupId::WORLD || group.members.is_some();
+        if !is_made && !std::mem::replace(&mut group.is_queued, true) {
             self.closed.heard_of.push_back(id);
-            let is_full = self.closed.heard_of.len() > REMEMBERED;
-            if let Some(oldest) = self.closed.heard_of.pop_front_if(|_| is_full)
-                && self.groups.get(&oldest).is_some_and(|group| group.is_only_heard_of())
-            {
+        }
+        let is_full = self.closed.heard_of.len() > REMEMBERED;
+        if let Some(oldest) = self.closed.heard_of.pop_front_if(|_| is_full)
+            && let Some(group) = self.groups.get_mut(&oldest)
+        {
+            group.is_queued = false;
+            if group.is_only_heard_of() {
                 self.groups.remove(&oldest);
             }
         }

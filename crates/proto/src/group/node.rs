@@ -84,6 +84,8 @@ pub(super) struct Group {
     /// Members that have closed it.
     pub left: RankSet,
     pub failure: Option<Error>,
+    /// It is in the queue of groups that are dropped if we do not make them.
+    pub is_queued: bool,
     /// Groups over a list of its ranks, which it keeps open so that their calls stay numbered.
     pub subsets: VecDeque<GroupId>,
     /// How many times each list of ranks has been shrunk away.

@@ -75,6 +75,9 @@ fn last_words_in_forgotten_groups_do_not_use_up_the_room_for_groups() {
     let mut node = joined();
     frame(&mut node, Header::new(Kind::Share, GroupId(1), 0), &Bytes::new());
     for group in (1..=2 * MAX_GROUPS as u64).map(GroupId) {
+        if group.0 % 4 == 0 {
+            frame(&mut node, Header::new(Kind::Share, group, 0), &Bytes::new());
+        }
         let fail = Control::Fail { group, error: Error::invalid("why"), dead: None };
         control(&mut node, &if group.0 % 2 == 0 { fail } else { Control::Leave(group) });
     }
