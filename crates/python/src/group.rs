@@ -207,7 +207,8 @@ impl Group {
             match wait(py, || self.inner.irecv(peer, tag.0, loan)) {
                 Ok((envelope, _)) => return Ok((message.finish(envelope.len), envelope.from)),
                 Err(Raised::Rankwire(error)) if error.cause == Cause::InvalidArgument => {
-                    room = error.evidence.length.ok_or(error)? as usize;
+                    let length = error.evidence.length.map(|length| length as usize);
+                    room = length.filter(|&length| length > room).ok_or(error)?;
                 }
                 Err(raised) => return Err(raised),
             }

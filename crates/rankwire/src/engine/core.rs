@@ -160,6 +160,7 @@ impl Core {
         self.wires.connections().map(Link::of).collect()
     }
 
+    /// For an error that names its parties already, and so reads the same on every rank.
     pub(super) fn fail_join(&mut self, error: Error) {
         self.node.fail(GroupId::WORLD, error);
     }

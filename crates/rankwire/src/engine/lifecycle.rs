@@ -78,17 +78,18 @@ impl Engine {
             Cause::Cancelled => locked.node.abort(GroupId::WORLD, "it cancelled the join"),
             _ => locked.node.fail_with_own(GroupId::WORLD, error.clone()),
         }
+        let verdict = locked.node.failure(GroupId::WORLD).unwrap_or(&error).clone();
+        let is_starved = verdict.cause == Cause::FdsExhausted
+            && verdict.ranks.contains(locked.node.contact().id.rank);
         if let Some(root) = &locked.state.root {
             let early = matches!(
                 error.cause,
                 Cause::DuplicateRank | Cause::SizeMismatch | Cause::PeerExited
             );
-            let verdict = locked.node.failure(GroupId::WORLD).unwrap_or(&error);
-            root.fail(verdict.clone(), if early { LATECOMERS } else { Duration::ZERO });
+            root.fail(verdict, if early { LATECOMERS } else { Duration::ZERO });
         }
         let _ = locked.poll_once();
-        if error.cause == Cause::FdsExhausted && error.ranks.contains(locked.node.contact().id.rank)
-        {
+        if is_starved {
             // As the ranks that have been told go, those in the accept queue can be told too.
             let _ = locked.wait(Patience::Until(locked.now + LATECOMERS), |_| None::<()>);
         }

@@ -129,7 +129,9 @@ impl Group {
     }
 
     /// Like [`abort`](Self::abort), but every rank gets the cause and the evidence of `error`, which
-    /// has failed only a call here. One that is `cancelled`, or is over 64 KiB, aborts with its summary.
+    /// has failed only a call here. It aborts with the summary if the error is over 64 KiB, or if its
+    /// cause says that a group is still usable: `invalid-argument`, `limit-exceeded`, `remote-error`
+    /// or `cancelled`.
     pub fn fail(&self, error: Error) {
         self.end_with(|node| node.fail_with_own(self.id, error));
     }

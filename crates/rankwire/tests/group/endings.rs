@@ -46,7 +46,10 @@ fn a_ranks_own_error_reaches_the_others_whole_and_says_whose_it_is() {
 #[test]
 fn an_error_that_the_others_cannot_take_becomes_an_abort() {
     let huge = Error::new(Cause::System, "no luck").with_note("x".repeat(8 << 20));
-    for error in [huge, Error::new(Cause::Cancelled, "no luck")].map(passed_on) {
+    let of_one_call =
+        [Cause::Cancelled, Cause::InvalidArgument, Cause::LimitExceeded, Cause::RemoteError];
+    let errors = of_one_call.map(|cause| Error::new(cause, "no luck"));
+    for error in errors.into_iter().chain([huge]).map(passed_on) {
         assert_eq!((error.cause, error.ranks.to_string()), (Cause::Aborted, "1".into()));
         assert!(error.summary.ends_with(": no luck"), "{error}");
     }

@@ -10,7 +10,7 @@ use super::link::Role;
 use super::request::Work;
 use super::wire::{Control, Violation, encode};
 use super::{GroupId, LinkId, Node, RequestId};
-use crate::error::Phase;
+use crate::error::{Party, Phase};
 use crate::{Cause, Error};
 
 /// An abort's reason is cut to this many bytes.
@@ -31,15 +31,22 @@ impl Node {
     }
 
     /// Like [`fail`](Self::fail), for an error that was meant for this rank's caller. The others
-    /// must not take it for their own, or for a wait that they can take up again.
+    /// must not take it for their own, or for one that a call can recover from.
     pub fn fail_with_own(&mut self, group: GroupId, mut error: Error) {
         let mut encoded = Vec::new();
         encode(&error, &mut encoded);
-        if error.cause == Cause::Cancelled || encoded.len() > MAX_OWN_ERROR {
+        let is_of_one_call = match error.cause {
+            Cause::InvalidArgument | Cause::LimitExceeded | Cause::RemoteError => {
+                self.phase() == Phase::Call
+            }
+            cause => cause == Cause::Cancelled,
+        };
+        if is_of_one_call || encoded.len() > MAX_OWN_ERROR {
             return self.abort(group, &error.summary);
         }
         if error.local.rank.is_none() {
-            error.local = self.local_party();
+            let Party { address, interface, .. } = error.local.clone();
+            error.local = Party { address, interface, ..self.local_party() };
             error.summary = format!("{} failed: {}", error.local, error.summary);
         }
         if error.ranks.is_empty() {
