@@ -22,6 +22,8 @@ pub(super) const SIDE: SocketType = SocketType(u32::MAX);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// A peer repeats its diagnosis at each check. One that it has not repeated for this long is over.
 const TOLD_FOR: Duration = Duration::from_secs(3);
+/// The longest that a side connection which works takes to acknowledge a message.
+const SIDE_ACK: Duration = Duration::from_millis(500);
 /// A link that was silent for this long is a finding when it comes back.
 const NOTABLE_SILENCE: Duration = Duration::from_secs(3);
 /// A side connection that holds this much of one message is closed.
@@ -45,6 +47,8 @@ pub(super) struct Liveness {
 #[derive(Default)]
 struct Doubt {
     side: Option<Side>,
+    /// When a check last found all that we had sent on it acknowledged.
+    side_heard: Option<Instant>,
     /// Our own diagnosis.
     trouble: Option<Error>,
     /// The peer's, and when it came.
@@ -116,6 +120,7 @@ impl Core {
         let mut doubt = self.liveness.doubts.remove(&link).unwrap_or_default();
         if matches!(&doubt.side, Some(Side::Open(side)) if side.unsent() == 0) {
             connection.note_peer_heard();
+            doubt.side_heard = Some(now);
         }
         let (peer, address) = (PeerId::from(connection.peer_id()), connection.peer_addr());
         let health = match connection.check_link(now, now - waited) {
@@ -227,7 +232,8 @@ impl Core {
             error = error.with_note(format!("the link runs from {from}{nic} to {to}"));
         }
         match &doubt.side {
-            Some(Side::Open(side)) if side.unsent() == 0 => {
+            // Each check sends on it, and two checks can come together.
+            Some(Side::Open(_)) if doubt.side_heard.is_some_and(|at| self.now - at < SIDE_ACK) => {
                 error = error.with_note("a new connection works, and carries small packets");
                 if error.cause == Cause::MtuBlackHole {
                     error = error.with_likely(
