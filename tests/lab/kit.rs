@@ -169,3 +169,11 @@ fn the_thread_that_makes_a_lab_has_no_network() {
     let names: Vec<_> = interfaces.lines().filter_map(|line| line.split_once(':')).collect();
     assert_eq!(names.iter().map(|(name, _)| name.trim()).collect::<Vec<_>>(), ["lo"]);
 }
+
+#[test]
+fn a_program_is_started_with_none_of_the_tests_descriptors() {
+    // Unlike the standard library's, these would outlast an exec.
+    let _inheritable = nix::unistd::pipe().unwrap();
+    let listing = Program::new("sh").arg("-c").arg("ls /proc/$$/fd; exit").run();
+    assert_eq!(listing.assert_ok().stdout, "0\n1\n2\n");
+}

@@ -11,6 +11,8 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
+use crate::sys::without_descriptors;
+
 const PROFILE: &str = if cfg!(debug_assertions) { "dev" } else { "release" };
 
 static BINARIES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| build("--bins"));
@@ -35,7 +37,8 @@ pub fn static_library() -> &'static Path {
 pub fn python() -> &'static Path {
     static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
         let mut wheel = as_if_typed(crate::repository().join("tests/wheel"));
-        let output = wheel.arg(PROFILE).output().expect("tests/wheel starts");
+        let output =
+            without_descriptors(|| wheel.arg(PROFILE).output()).expect("tests/wheel starts");
         let log = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "tests/wheel failed:\n{log}");
         crate::repository().join("target/python").join(PROFILE).join("venv/bin/python")
@@ -63,17 +66,19 @@ fn as_if_typed(builder: impl AsRef<OsStr>) -> Command {
 }
 
 fn build(targets: &str) -> Vec<PathBuf> {
-    let output = cargo()
-        .args([
-            "build",
-            targets,
-            "--profile",
-            PROFILE,
-            "--message-format",
-            "json-render-diagnostics",
-        ])
-        .output()
-        .expect("cargo starts");
+    let output = without_descriptors(|| {
+        cargo()
+            .args([
+                "build",
+                targets,
+                "--profile",
+                PROFILE,
+                "--message-format",
+                "json-render-diagnostics",
+            ])
+            .output()
+    })
+    .expect("cargo starts");
     assert!(
         output.status.success(),
         "cargo build failed:\n{}",

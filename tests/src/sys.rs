@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::num::NonZeroUsize;
+use std::os::fd::AsRawFd;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::unistd::{ForkResult, Pid};
+
+use crate::lab::on_new_thread;
 
 /// Runs `child` in a forked child, which exits with 0 unless it panics.
 ///
@@ -20,6 +23,26 @@ pub fn fork(child: impl FnOnce()) -> Pid {
             unsafe { libc::_exit(result.is_err().into()) }
         }
     }
+}
+
+/// Calls `start` on a thread that has only the standard descriptors. It must use or return no other,
+/// and spawn without `fork`, where rankwire's handler would close its own descriptors' numbers.
+///
+/// Until it executes its program, a child holds its parent's descriptors. Tests share a process, so
+/// it would keep another test's port taken after that test had closed it.
+pub(crate) fn without_descriptors<T: Send>(start: impl FnOnce() -> T + Send) -> T {
+    on_new_thread(|| {
+        // SAFETY: this new thread gets a table of its own, so no other loses a descriptor.
+        let result =
+            unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+        assert_eq!(result, 0, "close_range needs Linux 5.9");
+        start()
+    })
+}
+
+/// Where any thread can open this descriptor's file again.
+pub(crate) fn path_of(descriptor: &impl AsRawFd) -> String {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd())
 }
 
 /// Makes SIGUSR1 interrupt system calls, and SIGPIPE kill the process as it does in a C program.

@@ -16,6 +16,7 @@ use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use host::Host;
+pub(crate) use namespaces::on_new_thread;
 pub use nic::{Nic, Switch};
 use reaper::Reaper;
 

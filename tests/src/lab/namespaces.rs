@@ -55,7 +55,7 @@ impl Namespaces {
 }
 
 /// Namespaces belong to threads, so a thread that ends afterwards leaves the caller where it was.
-pub(super) fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|panic| panic::resume_unwind(panic))
 }

@@ -1,11 +1,12 @@
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, PipeWriter, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use nix::sched::{CloneFlags, setns};
 
 use super::namespaces::{on_new_thread, own, unshare};
+use crate::sys::{path_of, without_descriptors};
 
 /// Waits for a line or the end of its input, then kills all others in its IPC namespace. It goes
 /// round again for whatever forked meanwhile.
@@ -24,6 +25,7 @@ done"#;
 /// launchers and daemons do not leave it.
 pub(super) struct Reaper {
     shell: Child,
+    alarm: PipeWriter,
     ipc: File,
 }
 
@@ -31,17 +33,19 @@ impl Reaper {
     pub(super) fn start() -> Reaper {
         on_new_thread(|| {
             unshare(CloneFlags::CLONE_NEWIPC);
-            let shell = Command::new("/bin/sh")
-                .args(["-c", SCRIPT])
-                .env_clear()
-                .stdin(Stdio::piped())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                // Out of reach of a Ctrl-C that ends the test.
-                .process_group(0)
-                .spawn()
-                .expect("sh starts");
-            Reaper { shell, ipc: own("ipc") }
+            let (input, alarm) = io::pipe().expect("a pipe opens");
+            let shell = without_descriptors(|| {
+                Command::new("/bin/sh")
+                    .args(["-c", SCRIPT])
+                    .env_clear()
+                    .stdin(File::open(path_of(&input))?)
+                    .stdout(Stdio::null())
+                    .stderr(Stdio::null())
+                    // Out of reach of a Ctrl-C that ends the test.
+                    .process_group(0)
+                    .spawn()
+            });
+            Reaper { shell: shell.expect("sh starts"), alarm, ipc: own("ipc") }
         })
     }
 
@@ -54,7 +58,7 @@ impl Reaper {
 impl Drop for Reaper {
     fn drop(&mut self) {
         // A line, because a forked child may be keeping the pipe open.
-        let _ = self.shell.stdin.take().map(|mut input| input.write_all(b"\n"));
+        let _ = self.alarm.write_all(b"\n");
         let _ = self.shell.wait();
     }
 }

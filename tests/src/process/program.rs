@@ -1,7 +1,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fmt;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::{env, fmt, io};
 
 use super::{Outcome, Process};
 use crate::{Host, built};
@@ -103,10 +104,17 @@ impl Program {
         self.spawn().wait()
     }
 
-    pub(super) fn command(&self) -> Command {
-        let mut command = Command::new(&self.path);
-        command.args(&self.args).env_clear().envs(&self.env);
-        command
+    /// It has the program's full path, without which the standard library would fork to find it.
+    pub(super) fn command(&self) -> io::Result<Command> {
+        let path = if self.path.as_encoded_bytes().contains(&b'/') {
+            Some(self.path.clone().into())
+        } else {
+            let folders = self.env.get("PATH").into_iter().flat_map(env::split_paths);
+            folders.map(|folder| folder.join(&self.path)).find(|path| path.is_file())
+        };
+        let mut command = Command::new(path.ok_or(io::ErrorKind::NotFound)?);
+        command.arg0(&self.path).args(&self.args).env_clear().envs(&self.env);
+        Ok(command)
     }
 }
 

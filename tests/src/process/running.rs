@@ -1,6 +1,7 @@
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
-use std::process::{Child, Stdio};
+use std::io::{self, PipeWriter};
+use std::os::fd::OwnedFd;
+use std::process::Child;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,12 +14,14 @@ use nix::unistd::Pid;
 
 use super::{Outcome, Program};
 use crate::TIME_LIMIT;
+use crate::sys::{path_of, without_descriptors};
 use crate::wait::holds_in_time;
 
 /// A program that was started. Dropping it kills it.
 pub struct Process {
     program: Program,
     child: Child,
+    _idle_stdin: Option<PipeWriter>,
     stdout: MemoryFile,
     stderr: MemoryFile,
     started: Instant,
@@ -28,19 +31,31 @@ pub struct Process {
 impl Process {
     #[track_caller]
     pub(super) fn start(program: &Program) -> Process {
-        let stdin = program.stdin.as_deref().map(MemoryFile::new);
-        let (stdout, stderr) = (MemoryFile::new(b""), MemoryFile::new(b""));
-        let mut command = program.command();
-        command.stdin(stdin.map_or_else(Stdio::piped, |file| file.reader().into()));
-        command.stdout(stdout.appender()).stderr(stderr.appender());
-        let started = Instant::now();
-        let child = match &program.host {
-            Some(host) => host.run(|| command.spawn()),
-            None => command.spawn(),
+        let (stdin, idle_stdin): (OwnedFd, _) = match &program.stdin {
+            Some(input) => (MemoryFile::new(input).0.into(), None),
+            None => io::pipe().map(|(from, to)| (from.into(), Some(to))).expect("a pipe opens"),
         };
+        let (stdout, stderr) = (MemoryFile::new(b""), MemoryFile::new(b""));
+        let spawn = || {
+            without_descriptors(|| {
+                let mut command = program.command()?;
+                command.stdin(File::open(path_of(&stdin))?);
+                command.stdout(stdout.appender()).stderr(stderr.appender()).spawn()
+            })
+        };
+        let started = Instant::now();
+        let child = program.host.as_ref().map_or_else(spawn, |host| host.run(spawn));
         let child = child.unwrap_or_else(|error| panic!("cannot start {program}: {error}"));
         let (note_end, ended) = mpsc::channel();
-        let process = Process { program: program.clone(), child, stdout, stderr, started, ended };
+        let process = Process {
+            program: program.clone(),
+            child,
+            _idle_stdin: idle_stdin,
+            stdout,
+            stderr,
+            started,
+            ended,
+        };
         let pid = process.id();
         thread::spawn(move || {
             // Leaves it unreaped, so that its number cannot pass to a process that we might then signal.
@@ -142,24 +157,16 @@ impl MemoryFile {
         let file = MemoryFile(
             memfd_create("stdio", MFdFlags::MFD_CLOEXEC).expect("a descriptor is free").into(),
         );
-        fs::write(file.path(), contents).expect("a memory file is writable");
+        fs::write(path_of(&file.0), contents).expect("a memory file is writable");
         file
     }
 
-    fn reader(&self) -> File {
-        File::open(self.path()).expect("a memory file opens")
-    }
-
     fn appender(&self) -> File {
-        File::options().append(true).open(self.path()).expect("a memory file opens")
+        File::options().append(true).open(path_of(&self.0)).expect("a memory file opens")
     }
 
     fn text(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.path()).expect("a memory file is readable"))
+        String::from_utf8_lossy(&fs::read(path_of(&self.0)).expect("a memory file is readable"))
             .into_owned()
-    }
-
-    fn path(&self) -> String {
-        format!("/proc/self/fd/{}", self.0.as_raw_fd())
     }
 }
