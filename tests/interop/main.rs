@@ -4,7 +4,10 @@
 mod c;
 mod launchers;
 mod nccl_peer;
+mod nccl_plugins;
 mod nccl_selector;
 mod nccl_sockets;
 mod python;
+mod run;
 mod slurm_peer;
+mod torch;

@@ -4,9 +4,12 @@
 mod addresses;
 mod check;
 mod faults;
+mod guest;
 mod ifaces;
 mod kit;
+mod launch;
 mod named_nic;
 mod robustness;
+mod run;
 mod sockets;
 mod store;

@@ -1,0 +1,1 @@
+//! The real NCCL, with the env plugin and the net plugin.

@@ -1,0 +1,1 @@
+//! `rankwire run` around the real NCCL, and under real launchers.

@@ -1,0 +1,1 @@
+//! Unmodified PyTorch jobs across hosts, through each way in.
