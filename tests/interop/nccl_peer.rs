@@ -32,3 +32,19 @@ fn its_ranks_join() {
         assert_eq!(rank.stdout, "joined\n");
     }
 }
+
+#[test]
+#[ignore = "needs root and NCCL"]
+fn its_communicators_are_made_split_aborted_and_destroyed() {
+    let nccl = peers::NcclInit::new();
+    let job = nccl.job(&Lab::new().cluster(2), "allgather=4096x2 split abort init");
+    for rank in job.env("NCCL_OOB_NET_ENABLE", "1").run_ok() {
+        let calls = rank.stdout.lines().filter_map(|line| line.strip_suffix(" ok"));
+        let calls: Vec<_> = calls.filter(|call| *call != "ncclGetUniqueId").collect();
+        assert_eq!(
+            calls.join(" "),
+            "ncclCommInitRank bootstrapAllGather ncclCommSplit ncclCommDestroy ncclCommAbort \
+             ncclCommInitRank ncclCommDestroy"
+        );
+    }
+}

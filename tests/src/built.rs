@@ -5,12 +5,15 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use serde_json::Value;
 
+use crate::Program;
 use crate::sys::without_descriptors;
 
 const PROFILE: &str = if cfg!(debug_assertions) { "dev" } else { "release" };
@@ -44,6 +47,30 @@ pub fn python() -> &'static Path {
         crate::repository().join("target/python").join(PROFILE).join("venv/bin/python")
     });
     &PYTHON
+}
+
+/// Compiles `source`, a C or C++ file of the repository, with a `compiler` such as `g++ -O2`, into
+/// `target/compiled/OUTPUT`. That is skipped while the output is newer than `source`'s neighbours
+/// and the headers of `tests/peers/nogpu`.
+pub fn compile(compiler: &str, source: &str, output: &str) -> PathBuf {
+    let source = crate::repository().join(source);
+    let headers = crate::repository().join("tests/peers/nogpu");
+    let folder = crate::repository().join("target/compiled");
+    fs::create_dir_all(&folder).expect("the repository is writable");
+    // Another test program may be compiling the same file.
+    let lock = File::create(folder.join(format!("{output}.lock"))).expect("a lock file opens");
+    lock.lock().expect("a file can be locked");
+
+    let output = folder.join(output);
+    let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
+    let inputs = [source.parent().expect("a file is in a folder"), &headers];
+    let mut inputs = inputs.into_iter().flat_map(fs::read_dir).flatten().flatten();
+    if inputs.any(|input| modified(&input.path()) >= modified(&output)) {
+        let command = Program::new("env").words(compiler).words("-Wall -Werror -I").arg(&headers);
+        let command = command.arg(&source).words("-ldl -o").arg(&output);
+        command.spawn().wait_within(Duration::from_secs(600)).assert_ok();
+    }
+    output
 }
 
 /// Cargo, at the top of the repository, as if typed there.

@@ -1,11 +1,13 @@
 //! The real libraries and launchers that `tests/install` puts in `.peers/`.
 
+mod nccl_init;
 mod slurm;
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use crate::{Program, repository};
+pub use nccl_init::NcclInit;
 pub use slurm::Slurm;
 
 /// A file of a peer, such as `path("python", "bin/torchrun")`. Panics if it is not installed.
