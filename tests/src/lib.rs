@@ -13,6 +13,7 @@
 //! ranks[1].assert_cause("no-answer").assert_mentions("10.0.0.1:29500");
 //! ```
 
+pub mod bad_networks;
 pub mod built;
 mod lab;
 pub mod peers;

@@ -1,0 +1,1 @@
+//! Networks on which PyTorch and NCCL fail by themselves.
