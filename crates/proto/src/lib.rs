@@ -4,12 +4,14 @@
 //! come out. The sockets, the simulator and the fuzzers all run this same code.
 #![forbid(unsafe_code)]
 
+pub mod clock;
 mod endpoint;
 pub mod error;
 pub mod group;
 pub mod handshake;
 pub mod judge;
 mod key;
+pub mod memory;
 pub mod proxy;
 mod rank_set;
 mod socket_type;

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::{Cause, Error, Result};
+use crate::Result;
+use crate::memory::zeroed;
 
 /// A caller's memory, which stays valid until its request is finished or withdrawn.
 pub trait Lent: Send {
@@ -69,11 +70,6 @@ impl Default for Buffer {
     fn default() -> Self {
         Buffer::Owned(Vec::new())
     }
-}
-
-pub(super) fn zeroed(len: usize) -> Result<Vec<u8>> {
-    zerocopy::FromZeros::new_vec_zeroed(len)
-        .map_err(|_| Error::new(Cause::LimitExceeded, format!("cannot allocate {len} bytes")))
 }
 
 impl Memory {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use self::exchange::Exchange;
 use self::layout::{Layout, describe};
 use self::transfer::Transfer;
-use super::buffer::{Buffer, zeroed};
+use super::buffer::Buffer;
 use super::limits::{RUN_AHEAD_BYTES, RUN_AHEAD_CALLS, SMALL_COLLECTIVE};
 use super::request::Work;
 use super::stall::Patience;
@@ -22,6 +22,7 @@ use super::subgroup::Sequel;
 use super::wire::{Call, CallKind, Header, Payload, Violation};
 use super::{GroupId, Members, Node, Outcome, RequestId, Set};
 use crate::error::Phase;
+use crate::memory::zeroed;
 use crate::{Cause, Error, Result};
 
 /// A collective call. Each works in place on one buffer.
