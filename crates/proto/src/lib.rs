@@ -15,6 +15,7 @@ pub mod memory;
 pub mod proxy;
 mod rank_set;
 mod socket_type;
+pub mod survey;
 mod text;
 
 pub use endpoint::Endpoint;

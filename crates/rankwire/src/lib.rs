@@ -35,6 +35,7 @@ mod request;
 mod root;
 pub mod status;
 pub mod store;
+pub mod survey;
 mod sys;
 
 mod unique_id;
