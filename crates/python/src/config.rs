@@ -22,25 +22,31 @@ pub(crate) fn config(py: Python<'_>, options: Option<&Options>) -> Outcome<Confi
     let mut config = Config::new();
     for (option, value) in options.into_iter().flatten() {
         let option: String = option.extract()?;
-        let text = || text(&option, &value);
+        let with = |config: Config, setting| match value.is_none() {
+            true => Ok(config),
+            false => text(&option, &value).map(|text| config.with(setting, text)),
+        };
         let by_name = || entries(&value);
         config = match &*option {
-            "interfaces" => config.with(Setting::Interfaces, text()?),
-            "family" => config.with(Setting::Family, text()?),
-            "root" => config.with(Setting::Root, text()?),
-            "job_key" => config.with(Setting::JobKey, text()?),
-            "timeout" => config.with(Setting::Timeout, text()?),
-            "link_timeout" => config.with(Setting::LinkTimeout, text()?),
-            "port_range" => config.with(Setting::PortRange, text()?),
-            "advertise" => config.with(Setting::Advertise, text()?),
-            "encrypt" => config.with(Setting::Encrypt, text()?),
-            "name" => config.name(&text()?),
+            "interfaces" => with(config, Setting::Interfaces)?,
+            "family" => with(config, Setting::Family)?,
+            "root" => with(config, Setting::Root)?,
+            "job_key" => with(config, Setting::JobKey)?,
+            "timeout" => with(config, Setting::Timeout)?,
+            "link_timeout" => with(config, Setting::LinkTimeout)?,
+            "port_range" => with(config, Setting::PortRange)?,
+            "advertise" => with(config, Setting::Advertise)?,
+            "encrypt" => with(config, Setting::Encrypt)?,
+            "name" if value.is_none() => config,
+            "name" => config.name(&text(&option, &value)?),
             "must_agree" => by_name()?.into_iter().try_fold(config, |config, (name, value)| {
                 value.str().map(|value| config.must_agree(&name, value))
             })?,
             "settings" => {
                 for (name, value) in by_name()? {
-                    config.set(&name, &self::text(&name, &value)?)?;
+                    if !value.is_none() {
+                        config.set(&name, &text(&name, &value)?)?;
+                    }
                 }
                 config
             }
@@ -54,11 +60,9 @@ fn entries<'py>(mapping: &Bound<'py, PyAny>) -> PyResult<Vec<(String, Bound<'py,
     if mapping.is_none() { Ok(Vec::new()) } else { mapping.cast::<PyMapping>()?.items()?.extract() }
 }
 
-/// `value` as its variable would hold it. An empty one is unset.
+/// `value` as its variable would hold it.
 fn text(name: &str, value: &Bound<'_, PyAny>) -> PyResult<String> {
-    if value.is_none() {
-        Ok(String::new())
-    } else if value.is_instance_of::<PyString>() {
+    if value.is_instance_of::<PyString>() {
         value.extract()
     } else if value.is_instance_of::<PyInt>() || value.is_instance_of::<PyFloat>() {
         Ok(value.to_string())

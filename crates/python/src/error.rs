@@ -1,5 +1,7 @@
 //! rankwire's errors as Python's exceptions.
 
+use std::io::Write;
+
 use pyo3::prelude::*;
 
 /// The result of a method. Both a rankwire error and a Python one convert to it with `?`.
@@ -41,6 +43,12 @@ pub(crate) fn exception<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let diagnosis = serde_json::json!(error).to_string();
     diagnosis_module(py)?.call_method1("Error", (error.to_string(), diagnosis))
+}
+
+/// Shows a failure that has no Python caller to raise to. It goes straight to stderr, since `logging`
+/// needs the GIL, which a stuck thread may hold until the process is ended.
+pub(crate) fn report(error: &rankwire::Error) {
+    let _ = std::io::stderr().write_all(format!("rankwire: {error}\n").as_bytes());
 }
 
 /// `party` as a `rankwire.Party`.

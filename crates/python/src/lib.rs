@@ -14,6 +14,7 @@ mod store;
 mod wait;
 
 use std::ffi::OsString;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 
@@ -21,6 +22,10 @@ use pyo3::prelude::*;
 #[pyfunction]
 fn run_command(py: Python<'_>, program: Vec<OsString>, args: Vec<OsString>) -> u8 {
     py.detach(|| rankwire_cli::run_as(&program, args))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[pymodule]

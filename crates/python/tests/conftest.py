@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +16,9 @@ SETTINGS = ("RANKWIRE_", "NCCL_", "GLOO_", "MASTER_", "SLURM_", "OMPI_", "PMI", 
 for name in [name for name in os.environ if name.startswith(SETTINGS)]:
     del os.environ[name]
 os.environ.update(NCCL_CONF_FILE=os.devnull, RANKWIRE_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", RANKWIRE_TIMEOUT="30")
+# A job with no key makes a key file there.
+HOME = tempfile.TemporaryDirectory()
+os.environ["HOME"] = HOME.name
 # TCPStore looks up the name of ::ffff:127.0.0.1, and no test may ask a DNS server.
 os.environ["RES_OPTIONS"] = "attempts:0"
 

@@ -5,6 +5,7 @@ import math
 import os
 import random
 import signal
+import socket
 import time
 from datetime import timedelta
 
@@ -43,9 +44,9 @@ def address(free_port):
     return {"root": f"127.0.0.1:{free_port()}", "job_key": os.urandom(16).hex()}
 
 
-def random_call(rng, reaches_everything):
+def random_call(rng):
     """A method and its arguments. Only the counter is added to, since TCPStore drops a client that adds to text."""
-    key, keys = rng.choice(KEYS), rng.choices(KEYS, k=rng.randint(1, 3))
+    key, keys, queue = rng.choice(KEYS), rng.choices(KEYS, k=rng.randint(1, 3)), rng.choice(QUEUES)
 
     def value(key):
         return rng.choice(NUMBERS if key == "counter" else VALUES)
@@ -64,16 +65,12 @@ def random_call(rng, reaches_everything):
         ("multi_set", keys, [value(key) for key in keys]),
         ("num_keys",),
         ("has_extended_api",),
+        ("list_keys",),
+        ("queue_push", queue, value(queue)),
+        ("queue_pop", queue, rng.random() < 0.5),
+        ("queue_len", queue),
+        ("check", [queue]),
     ]
-    if reaches_everything:
-        queue = rng.choice(QUEUES)
-        calls += [
-            ("list_keys",),
-            ("queue_push", queue, value(queue)),
-            ("queue_pop", queue, rng.random() < 0.5),
-            ("queue_len", queue),
-            ("check", [queue]),
-        ]
     return rng.choice(calls)
 
 
@@ -97,7 +94,7 @@ def test_the_answers_are_those_of_tcpstore(stores, address, seed, has_group, thr
         real, ours = ([dist.PrefixStore("prefix", store) for store in each] for each in (real, held))
     rng, seen = random.Random(seed), set()
     for step in range(500):
-        rank, (method, *args) = rng.randrange(2), random_call(rng, not through_cpp)
+        rank, (method, *args) = rng.randrange(2), random_call(rng)
         # Only a call that must time out is given so little time, or a busy machine would fail the test.
         blocks = {"get": args[:1], "wait": args and args[0], "multi_get": args and args[0], "queue_pop": args[:1]}
         must_time_out = method in blocks and not real[rank].check(blocks[method])
@@ -115,18 +112,92 @@ def test_the_answers_are_those_of_tcpstore(stores, address, seed, has_group, thr
     assert {"timed out", "get", "multi_get", "compare_set"} <= seen
 
 
-def test_what_cpp_reaches_is_what_the_docs_say(stores):
-    (store,) = stores(1)
-    prefixed = dist.PrefixStore("p", store)
+def test_cpp_keeps_a_store_alive_and_has_clones_and_barriers(address):
+    prefixed = dist.PrefixStore("p", Store.serve(**address))
+    gc.collect()
     prefixed.barrier("alone", 1)
     clone = prefixed.clone()
-    gc.collect()
+    clone.set_timeout(timedelta(seconds=77))
+    assert prefixed.timeout != clone.timeout
+    del prefixed
+    for store in clone, clone.underlying_store:
+        with pytest.raises(dist.DistStoreError):
+            store.barrier("lonely", 9, BRIEF)
+    clone.underlying_store.barrier("alone", 1)
     clone.set("key", "value")
-    clone.set_timeout(BRIEF)
-    assert store.get("p/key") == b"value" and store.timeout != BRIEF
-    for method, *args in ("list_keys",), ("queue_push", "q", "x"), ("queue_pop", "q"), ("queue_len", "q"):
-        with pytest.raises(NotImplementedError):
-            getattr(prefixed, method)(*args)
+    clone.check(["key"])
+    assert Store.connect(**address).get("p/key") == b"value"
+
+
+def test_python_sees_what_cpp_has_just_written(stores):
+    store = stores(2)[1]
+    prefixed = dist.PrefixStore("p", store)
+    for step in range(300):
+        value = str(step).encode() * (1 if step % 30 else 1 << 20)
+        prefixed.set("key", value)
+        assert store.get("p/key") == value
+
+
+def test_a_cpp_thread_is_answered_while_python_holds_the_gil(script, address):
+    code = """
+import ctypes, threading, torch.distributed as dist
+from rankwire.torch import Store
+prefixed = dist.PrefixStore("p", Store.connect(root=sys.argv[1], job_key=sys.argv[2]))
+# With no forced switches, we get the GIL back only when the thread has released it, inside the pop.
+sys.setswitchinterval(1000)
+threading.Thread(target=prefixed.queue_pop, args=["queue"]).start()
+print("holding")
+# A call through PyDLL keeps the GIL.
+ctypes.PyDLL(None).getchar()
+"""
+    store = Store.serve(**address)
+    holder = script(code, *address.values())
+    assert holder.stdout.readline() == "holding\n"
+    time.sleep(0.5)
+    # A pop is a wait and then a second call, which a store that needs the GIL would never make.
+    store.queue_push("p/queue", "item")
+    deadline = time.monotonic() + 30
+    while store.queue_len("p/queue") and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert store.queue_len("p/queue") == 0
+    holder.finish()
+
+
+def test_the_bridge_admits_no_other_process(stores, script):
+    (store,) = stores(1)
+    code = """
+import socket
+with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as bridge:
+    try:
+        bridge.sendall(b"\\x0dping")
+        print(bridge.recv(4))
+    except ConnectionError:
+        print(b"")
+"""
+    assert script(code, store.host, store.port).finish()[0] == "b''\n"
+    with socket.create_connection((store.host, store.port)) as bridge:
+        bridge.sendall(b"\x0dping")
+        assert bridge.recv(4) == b"ping"
+
+
+def test_a_failure_that_cpp_meets_is_shown_once(capfd):
+    group = rankwire.Group.join(0, 1)
+    store = Store(group)
+    prefixed = dist.PrefixStore("p", store)
+    prefixed.set("too long", b"x" * (33 << 20))
+    with pytest.raises(dist.DistStoreError):
+        prefixed.check(["too long"])
+    assert not prefixed.check(["too long"])
+    assert capfd.readouterr().err.count("[limit-exceeded]") == 1
+    group.abort("out of room")
+    for _ in range(2):
+        with pytest.raises(dist.DistStoreError):
+            prefixed.check(["key"])
+    assert capfd.readouterr().err.count("out of room") == 1
+    with pytest.raises(dist.DistError):
+        prefixed.add("key", 1)
+    with pytest.raises(rankwire.Error, match="out of room"):
+        store.add("key", 1)
 
 
 def test_a_barrier_waits_for_every_rank(stores, threads):

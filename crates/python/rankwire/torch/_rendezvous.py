@@ -1,6 +1,5 @@
 """The `rankwire://` init method."""
 
-import atexit
 import contextlib
 import os
 import sys
@@ -12,7 +11,7 @@ from torch.distributed import constants, distributed_c10d
 
 from .. import _native
 from .._diagnosis import Error
-from ._store import Store, close_at_exit, raises_store_error
+from ._store import Store, raises_store_error
 
 # Every store that `rendezvous` has made and not closed, and whether it was for the default process group.
 _open_stores: list[tuple[Store, bool]] = []
@@ -42,7 +41,7 @@ def _meet(url: str, timeout: timedelta | None) -> tuple[Store, int, int]:
     is_default = timeout is constants.default_pg_timeout or timeout is constants.default_pg_nccl_timeout
     if is_default and os.environ.get("RANKWIRE_TIMEOUT"):
         timeout = None
-    group = _native.Group.join(rank, size, root=root, name=f"torch {name}", timeout=timeout)
+    group = _native.Group.join(rank, size, root=root or None, name=f"torch {name}", timeout=timeout)
     return Store(group), rank, size
 
 
@@ -58,8 +57,3 @@ def _parse(url: str) -> tuple[str, str, int | None, int | None]:
     if query or parts.path.strip("/") or parts.fragment:
         raise ValueError(f"{url!r} is not of the form rankwire://[HOST[:PORT]][?name=NAME&rank=R&world_size=N]")
     return parts.netloc, name, None if rank == -1 else rank, None if size == -1 else size
-
-
-@atexit.register
-def _close_open_stores() -> None:
-    close_at_exit(store for store, _ in reversed(_open_stores))

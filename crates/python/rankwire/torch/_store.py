@@ -4,13 +4,11 @@ import atexit
 import contextlib
 import functools
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import ParamSpec, Self, TypeVar, Unpack
+from typing import NamedTuple, ParamSpec, Protocol, Self, TypeVar, Unpack
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from .. import _native
 from .._diagnosis import Error, abort_reason
@@ -22,6 +20,8 @@ _Text = str | bytes
 
 # How long a server goes on, at exit, for clients that are a little behind.
 _LINGER = timedelta(seconds=5)
+# What TCPStore is given in place of "no limit", which its waits take for no time at all. It counts in an int.
+_LONGEST_WAIT = timedelta(milliseconds=2**31 - 1)
 
 
 class StoreError(Error, dist.DistStoreError):
@@ -41,53 +41,63 @@ def raises_store_error(call: Callable[_Arguments, _Result]) -> Callable[_Argumen
     return translated
 
 
-class Store(dist.Store):
+class _Group(Protocol):
+    def abort(self, reason: str) -> None: ...
+    def close(self) -> None: ...
+
+
+class Store(dist.TCPStore):
     """A store for the ranks of a group, or from `serve` and `connect` for any processes.
 
-    PyTorch's C++ side does not keep it alive: hold a reference while anything but the default process group uses it.
+    To PyTorch's C++ side it is a `TCPStore` client of a bridge in this process. Calls from Python bypass the bridge.
     """
 
     __module__ = "rankwire.torch"
 
-    timeout: timedelta
-    """The base class's, which C++ sets without telling us."""
-
     @raises_store_error
     def __init__(self, group: _native.Group) -> None:
         """A store that the group's rank 0 serves. Every rank makes one, and it takes the group over."""
+        _forget_released()
         self._start(_native.Store(group), group)
+        _open[self._store] = _Role(serves=group.rank == 0, group=group)
 
     @classmethod
     @raises_store_error
     def serve(cls, **options: Unpack[Options]) -> Self:
         """Serves a new store at `root`, as `TCPStore(is_master=True)` does, to whoever has the job's key."""
-        store = cls.__new__(cls)._start(_native.Store.serve(**options), None)
-        _groupless[store] = True
+        _forget_released()
+        store = cls._around(_native.Store.serve(**options), None)
+        _open[store._store] = _Role(serves=True, group=None)
         return store
 
     @classmethod
     @raises_store_error
     def connect(cls, **options: Unpack[Options]) -> Self:
         """Connects to the store that is served at `root`, or will be within the timeout."""
-        store = cls.__new__(cls)._start(_native.Store.connect(**options), None)
-        _groupless[store] = False
+        _forget_released()
+        store = cls._around(_native.Store.connect(**options), None)
+        _open[store._store] = _Role(serves=False, group=None)
         return store
 
-    def _start(self, store: _native.Store, group: _native.Group | None) -> Self:
-        super().__init__()
-        self._store, self._group = store, group
-        self._clones: list[Store] = []
-        self.set_timeout(store.timeout)
+    @classmethod
+    def _around(cls, store: _native.Store, group: _Group | None) -> Self:
+        self = cls.__new__(cls)
+        self._start(store, group)
         return self
 
-    def __del__(self) -> None:
-        """Lives on for as long as the default process group, if that uses it."""
-        world = None if sys.is_finalizing() else dist.group.WORLD
-        store = world and distributed_c10d._get_default_store()
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        if world and store is self:
-            _in_use[world] = self
+    def _start(self, store: _native.Store, group: _Group | None) -> None:
+        super().__init__(*store.bridge, wait_for_workers=False, timeout=timedelta(seconds=30))
+        self._store, self._group = store, group
+        self.set_timeout(store.timeout)
+
+    @property
+    def timeout(self) -> timedelta:
+        """How long a call waits for keys. Zero means for ever."""
+        timeout: timedelta = super().timeout  # type: ignore[misc]
+        return timedelta() if timeout == _LONGEST_WAIT else timeout
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        super().set_timeout(timeout or _LONGEST_WAIT)
 
     @raises_store_error
     def set(self, key: _Text, value: _Text) -> None:
@@ -156,46 +166,54 @@ class Store(dist.Store):
     def queue_len(self, key: _Text) -> int:
         return self._store.queue_len(key, self.timeout)
 
-    # The names that PyTorch's C++ side looks for.
-    deleteKey, getNumKeys = delete_key, num_keys
-
-    def has_extended_api(self) -> bool:
-        return True
-
-    def clone(self) -> "Store":
+    def clone(self) -> Self:
         """The same store, with a timeout of its own. Threads need no clone."""
-        clone = Store.__new__(Store)._start(self._store, self._group)
+        clone = self._around(self._store, self._group)
         clone.set_timeout(self.timeout)
-        # C++ may be the caller, and would not keep it alive.
-        self._clones.append(clone)
         return clone
 
     @raises_store_error
     def close(self, linger: float | timedelta = _LINGER) -> None:
         """Closes the store and its group. The server first waits for its clients to close, for at most `linger`."""
-        with self._group or contextlib.nullcontext():
-            self._store.close(linger if isinstance(linger, timedelta) else timedelta(seconds=linger))
+        _close(self._store, self._group, linger if isinstance(linger, timedelta) else timedelta(seconds=linger))
 
 
-# Every store that has no group, and whether it is the server.
-_groupless: weakref.WeakKeyDictionary[Store, bool] = weakref.WeakKeyDictionary()
-# A store that only the default process group refers to.
-_in_use: weakref.WeakKeyDictionary[dist.ProcessGroup, Store] = weakref.WeakKeyDictionary()
+class _Role(NamedTuple):
+    serves: bool
+    group: _Group | None
 
 
-def close_at_exit(stores: Iterable[Store]) -> None:
-    """Closes `stores`. If an exception has ended the program, their groups learn of it, and no server lingers."""
+# The stores to close at exit. Each closes by itself once neither Python nor C++ has a client of it.
+_open: dict[_native.Store, _Role] = {}
+
+
+def _forget_released() -> None:
+    """Also waits for the stores that are closing by themselves, since the next one may want the same address."""
+    for store in list(_open):
+        if store.is_released():
+            _open.pop(store, None)
+
+
+def _close(store: _native.Store, group: _Group | None, linger: timedelta) -> None:
+    _open.pop(store, None)
+    with contextlib.closing(group) if group else contextlib.nullcontext():
+        store.close(linger)
+
+
+def uncaught_exception() -> BaseException | None:
+    """At exit, the exception that has ended the program."""
     # An interactive session keeps its last exception, though that did not end it.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    reason = uncaught and abort_reason(uncaught)
-    for store in stores:
-        with contextlib.suppress(Error):
-            if reason and store._group:
-                store._group.abort(reason)
-            store.close(timedelta() if reason else _LINGER)
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 @atexit.register
-def _close_groupless() -> None:
+def _close_at_exit() -> None:
+    """If an exception has ended the program, the stores' groups learn of it, and no server lingers."""
+    uncaught = uncaught_exception()
+    reason = uncaught and abort_reason(uncaught)
     # Servers go last, or they would wait for this process's own clients.
-    close_at_exit(sorted(_groupless, key=_groupless.__getitem__))
+    for store, (_, group) in sorted(_open.items(), key=lambda item: item[1].serves):
+        with contextlib.suppress(Error):
+            if reason and group:
+                group.abort(reason)
+            _close(store, group, timedelta() if reason else _LINGER)

@@ -1,5 +1,10 @@
 //! The key-value store, which `rankwire.torch.Store` presents to PyTorch.
 
+mod bridge;
+mod client;
+mod tcpstore;
+
+use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -7,44 +12,60 @@ use pyo3::types::PyBytes;
 use rankwire::store::Store as Inner;
 use rankwire::{Error, Request, Result};
 
+pub(crate) use self::bridge::Bridge;
 use crate::arguments::Text;
 use crate::config::Options;
 use crate::error::Outcome;
 use crate::group::Group;
 use crate::wait::{wait, wait_configured};
 
+/// How long Ctrl-C may go unnoticed while a call waits for the bridge.
+const SETTLE_SLICE: Duration = Duration::from_millis(50);
 /// PyTorch's word for it.
 const NO_LIMIT: Duration = Duration::ZERO;
 /// A century. PyTorch cannot hold every timeout that we can.
 const LONGEST_TIMEOUT: Duration = Duration::from_hours(100 * 365 * 24);
 
-/// The calls of `torch.distributed.Store`. Each takes the timeout, which PyTorch keeps.
+/// The calls of `torch.distributed.Store`, for Python. Each takes the timeout, which PyTorch keeps.
+/// PyTorch's C++ side goes through the bridge.
 #[pyclass(frozen, module = "rankwire._native")]
-pub(crate) struct Store(Inner);
+pub(crate) struct Store(pub(crate) Arc<Bridge>);
 
 #[pymethods]
 impl Store {
     #[new]
-    fn new(py: Python<'_>, group: &Group) -> Outcome<Self> {
-        wait(py, || Inner::iopen(&group.inner)).map(Self)
+    fn new(py: Python<'_>, group: Py<Group>) -> Outcome<Self> {
+        let store = wait(py, || Inner::iopen(&group.get().inner))?;
+        Ok(Self(Bridge::start(store, Box::new(move || drop(group.get().inner.close())))?))
     }
 
     #[staticmethod]
     #[pyo3(signature = (**options))]
     fn serve(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
-        wait_configured(py, options, |config| Inner::iserve(&config)).map(Self)
+        Self::bridged(wait_configured(py, options, |config| Inner::iserve(&config))?)
     }
 
     #[staticmethod]
     #[pyo3(signature = (**options))]
     fn connect(py: Python<'_>, options: Option<&Options>) -> Outcome<Self> {
-        wait_configured(py, options, |config| Inner::iconnect(&config)).map(Self)
+        Self::bridged(wait_configured(py, options, |config| Inner::iconnect(&config))?)
+    }
+
+    /// The host and the port at which a `TCPStore` client in this process reaches the store.
+    #[getter]
+    fn bridge(&self) -> (String, u16) {
+        (self.0.address().ip().to_string(), self.0.address().port())
+    }
+
+    /// Whether the store has closed because PyTorch has freed its last client.
+    fn is_released(&self, py: Python<'_>) -> Outcome<bool> {
+        self.settle(py).map(|()| self.0.is_released())
     }
 
     /// The timeout of the settings, as PyTorch can hold it.
     #[getter]
     fn timeout(&self) -> Duration {
-        match self.0.timeout() {
+        match self.0.store().timeout() {
             timeout if timeout > LONGEST_TIMEOUT => NO_LIMIT,
             timeout => timeout.max(Duration::from_millis(1)),
         }
@@ -152,11 +173,26 @@ impl Store {
     }
 
     fn close(&self, py: Python<'_>, linger: Duration) -> Outcome<()> {
-        wait(py, || Ok(self.0.iclose(linger)))
+        self.settle(py)?;
+        wait(py, || Ok(self.0.store().iclose(linger)))
     }
 }
 
 impl Store {
+    pub(crate) fn bridged(store: Inner) -> Outcome<Self> {
+        Ok(Self(Bridge::start(store, Box::new(|| ()))?))
+    }
+
+    /// Each write that it waits for has the store's own deadline.
+    fn settle(&self, py: Python<'_>) -> Outcome<()> {
+        if !self.0.settle(Duration::ZERO) {
+            while !py.detach(|| self.0.settle(SETTLE_SLICE)) {
+                py.check_signals()?;
+            }
+        }
+        Ok(())
+    }
+
     fn call<T: Send>(
         &self,
         py: Python<'_>,
@@ -164,12 +200,19 @@ impl Store {
         start: impl FnOnce(&Inner) -> Result<Request<T>> + Send,
     ) -> Outcome<T> {
         let timeout = if timeout == NO_LIMIT { Duration::MAX } else { timeout };
-        wait(py, || start(&self.0.with_timeout(timeout)))
+        self.settle(py)?;
+        wait(py, || start(&self.0.store().with_timeout(timeout)))
     }
 
     fn bytes(&self, py: Python<'_>, value: Vec<u8>) -> Py<PyBytes> {
         let bytes = PyBytes::new(py, &value).unbind();
-        self.0.recycle(value);
+        self.0.store().recycle(value);
         bytes
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.0.stop_if_unused();
     }
 }
