@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rankwire_proto::group::{Buffer, Lent, Outcome, RequestId};
 use rankwire_proto::{Cause, Error, Result};
+use rankwire_socket::sync::Mutex;
 
 use crate::engine::{Engine, Patience};
 

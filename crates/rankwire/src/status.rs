@@ -11,7 +11,7 @@ pub use rankwire_proto::group::Wait;
 use rankwire_proto::{Error, Result, SocketType};
 use rankwire_socket::{
     Connection, Credentials, DEFAULT_MAGIC, Deadline, Dial, DialOptions, ListenOptions, Listener,
-    Retry, Target, os_error,
+    Retry, SocketSettings, Target, os_error,
 };
 use serde::{Deserialize, Serialize};
 
@@ -75,7 +75,7 @@ pub fn ranks(patience: Duration) -> Result<Vec<Rank>> {
 
 /// Leaves out those that have just gone, or are another user's.
 fn ask(addresses: &[Address], patience: Duration) -> Vec<Rank> {
-    let options = DialOptions::new(credentials(), SocketType::RAS);
+    let options = SocketSettings::default().dial_options(credentials(), SocketType::RAS);
     let options = DialOptions { same_user: true, retry: Retry::Never, ..options };
     let start = |address: &Address| {
         let mut dial = Dial::new([Target::unix(address.name().as_bytes())], &options);
@@ -104,7 +104,7 @@ fn read_report(mut connection: Connection, patience: Duration) -> Option<Report>
 }
 
 pub(crate) fn listen(address: &Address) -> Result<Listener> {
-    let options = ListenOptions::new(credentials(), SocketType::RAS);
+    let options = SocketSettings::default().listen_options(credentials(), SocketType::RAS);
     Listener::bind_unix(address.name().as_bytes(), &ListenOptions { same_user: true, ..options })
 }
 

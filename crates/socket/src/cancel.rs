@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use rankwire_proto::{Cause, Error, Result};
 
 use crate::Waker;
 use crate::poller::Signal;
+use crate::sync::ForkSafe;
 
 /// A flag that ends waits, like NCCL's abort flag. Clones share it, and any thread may set or
 /// clear it. It does nothing to the sockets themselves.
@@ -17,7 +17,7 @@ pub struct Cancel(Arc<Shared>);
 #[derive(Debug, Default)]
 struct Shared {
     set: AtomicBool,
-    waiters: Mutex<Waiters>,
+    waiters: ForkSafe<Waiters>,
 }
 
 #[derive(Debug, Default)]
@@ -35,17 +35,19 @@ impl Cancel {
 
     /// Sets the flag, and wakes whoever waits under it.
     pub fn set(&self) {
-        let waiters = self.0.waiters.lock();
-        self.0.set.store(true, SeqCst);
-        let wakers = waiters.wakers.iter().filter_map(Weak::upgrade);
-        wakers.chain(waiters.level.clone()).for_each(|signal| signal.raise());
+        self.0.waiters.with(|waiters| {
+            self.0.set.store(true, SeqCst);
+            let wakers = waiters.wakers.iter().filter_map(Weak::upgrade);
+            wakers.chain(waiters.level.clone()).for_each(|signal| signal.raise());
+        });
     }
 
     /// Clears the flag, so that calls can wait again.
     pub fn clear(&self) {
-        let waiters = self.0.waiters.lock();
-        waiters.level.iter().for_each(|signal| signal.lower());
-        self.0.set.store(false, SeqCst);
+        self.0.waiters.with(|waiters| {
+            waiters.level.iter().for_each(|signal| signal.lower());
+            self.0.set.store(false, SeqCst);
+        });
     }
 
     /// Whether the flag is set.
@@ -63,21 +65,17 @@ impl Cancel {
 
     /// Wakes `waker` whenever the flag is set, for as long as a clone of `waker` lives.
     pub fn subscribe(&self, waker: &Waker) {
-        let mut waiters = self.0.waiters.lock();
-        waiters.wakers.retain(|waker| waker.strong_count() > 0);
-        waiters.wakers.push(waker.downgrade());
+        self.0.waiters.with(|waiters| {
+            waiters.wakers.retain(|waker| waker.strong_count() > 0);
+            waiters.wakers.push(waker.downgrade());
+        });
     }
 
     /// A descriptor that becomes readable when the flag is set. Check the flag after this call.
     pub(crate) fn level(&self) -> Result<Arc<Signal>> {
-        let is_ours = |signal: &Arc<Signal>| !signal.is_inherited();
-        if let Some(signal) = self.0.waiters.lock().level.clone().filter(is_ours) {
-            return Ok(signal);
-        }
-        // Opening waits for a fork to finish, and the child must not inherit the lock held.
-        let fresh = Arc::new(Signal::new()?);
-        let mut waiters = self.0.waiters.lock();
-        let signal = waiters.level.take().filter(is_ours).unwrap_or_else(|| fresh.clone());
-        Ok(waiters.level.insert(signal).clone())
+        self.0.waiters.with(|waiters| match &waiters.level {
+            Some(signal) if !signal.is_inherited() => Ok(signal.clone()),
+            _ => Ok(waiters.level.insert(Arc::new(Signal::new()?)).clone()),
+        })
     }
 }

@@ -6,6 +6,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use rankwire_iface::{self as iface, Host};
 use rankwire_proto::judge::Neighbour;
 
+use crate::sparing_stdio;
+
 /// How packets to an address leave this host.
 #[derive(Debug, Default)]
 pub(crate) struct Route {
@@ -74,7 +76,7 @@ pub(crate) fn own_address(ip: IpAddr, port: u16) -> SocketAddr {
 
 /// The ports that the kernel chooses from, such as `32768-60999`.
 pub(crate) fn ephemeral_ports() -> String {
-    match fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range") {
+    match sparing_stdio(|| fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range")) {
         Ok(range) => range.split_whitespace().collect::<Vec<_>>().join("-"),
         Err(_) => "net.ipv4.ip_local_port_range".into(),
     }

@@ -24,6 +24,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! Options follow the user's [settings](SocketSettings), such as `RANKWIRE_ENCRYPT`.
+//!
 //! **In an event loop**: `register` each with a [`Poller`] under a key, pass it the [`Event`]s that
 //! carry its key, and call it again at its `deadline()`. Events are hints, so a stale one is
 //! harmless, but none may be withheld.
@@ -38,7 +40,10 @@ mod listener;
 mod options;
 mod poller;
 mod random;
+pub mod settings;
+mod stdio;
 mod stream;
+pub mod sync;
 mod sys;
 pub mod thread;
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
@@ -59,4 +64,6 @@ pub use self::listener::{Bind, Listener, Port, Strangers};
 pub use self::options::{DialOptions, ListenOptions, Retry, Tuning};
 pub use self::poller::{Event, Events, MAX_KEY, Poller, Waker};
 pub use self::random::{random_bytes, random_key};
+pub use self::settings::SocketSettings;
+pub use self::stdio::sparing_stdio;
 pub use self::sys::fork::Generation;

@@ -3,9 +3,11 @@
 use std::io;
 use std::time::Duration;
 
-use rankwire_proto::SocketType;
 use rankwire_proto::handshake::Credentials;
+use rankwire_proto::{Result, SocketType};
 use socket2::{SockRef, TcpKeepalive};
+
+use crate::SocketSettings;
 
 /// Whom a [`Listener`](crate::Listener) admits.
 #[derive(Clone, Debug)]
@@ -20,13 +22,24 @@ pub struct ListenOptions {
     pub same_user: bool,
     /// For the connections that it accepts.
     pub tuning: Tuning,
+    /// The user's settings, or why they cannot be used, which a TCP listener then fails with.
+    pub settings: Result<SocketSettings>,
 }
 
 impl ListenOptions {
-    /// Takes one socket type, with the defaults for all else.
+    /// Takes one socket type, under the user's [settings](SocketSettings::load) as they are now.
     pub fn new(credentials: Credentials, socket_type: SocketType) -> Self {
-        let types = vec![socket_type];
-        Self { credentials, types, id: 0, same_user: false, tuning: Tuning::default() }
+        Self::under(SocketSettings::load(), credentials, socket_type)
+    }
+
+    pub(crate) fn under(
+        settings: Result<SocketSettings>,
+        credentials: Credentials,
+        socket_type: SocketType,
+    ) -> Self {
+        let DialOptions { credentials, tuning, settings, .. } =
+            DialOptions::under(settings, credentials, socket_type);
+        Self { credentials, types: vec![socket_type], id: 0, same_user: false, tuning, settings }
     }
 }
 
@@ -47,20 +60,27 @@ pub struct DialOptions {
     pub retry: Retry,
     /// For the connection that it makes.
     pub tuning: Tuning,
+    /// The user's settings, or why they cannot be used, which a TCP dial then fails with.
+    pub settings: Result<SocketSettings>,
 }
 
 impl DialOptions {
-    /// The defaults for all else.
+    /// The rest follows the user's [settings](SocketSettings::load) as they are now.
     pub fn new(credentials: Credentials, socket_type: SocketType) -> Self {
-        Self {
-            credentials,
-            socket_type,
-            caller: 0,
-            wanted: 0,
-            same_user: false,
-            retry: Retry::default(),
-            tuning: Tuning::default(),
-        }
+        Self::under(SocketSettings::load(), credentials, socket_type)
+    }
+
+    pub(crate) fn under(
+        settings: Result<SocketSettings>,
+        credentials: Credentials,
+        socket_type: SocketType,
+    ) -> Self {
+        let (credentials, retry, tuning) = match &settings {
+            Ok(settings) => (settings.with_magic(credentials), settings.retry, settings.tuning),
+            Err(_) => (credentials, Retry::default(), Tuning::default()),
+        };
+        let (caller, wanted, same_user) = (0, 0, false);
+        Self { credentials, socket_type, caller, wanted, same_user, retry, tuning, settings }
     }
 }
 

@@ -125,7 +125,8 @@ pub unsafe extern "C" fn rankwire_accept_with(
     })
 }
 
-/// Makes a socket of a copy of `fd`, a connected TCP or Unix stream, with no handshake.
+/// Makes a socket of a copy of `fd`, a connected TCP or Unix stream, with no handshake. Under
+/// RANKWIRE_ENCRYPT, TCP is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rankwire_socket_adopt(
     config: *const rankwire_config,
@@ -137,7 +138,7 @@ pub unsafe extern "C" fn rankwire_socket_adopt(
         let (socket, settings) = (required(socket, "socket")?, config_of(config)?.load()?);
         // SAFETY: the caller keeps it open during the call.
         let fd = copy(unsafe { descriptor(fd) }?)?;
-        let connection = Connection::adopt(fd, SocketType(socket_type), &settings.tuning())?;
+        let connection = settings.sockets().adopt(fd, SocketType(socket_type))?;
         *socket = export(connection, &Arc::new(settings));
         Ok(())
     })

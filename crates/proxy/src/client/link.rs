@@ -5,8 +5,8 @@
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use rankwire_proto::proxy::Caller;
+use rankwire_socket::sync::{Condvar, Mutex, MutexGuard};
 use rankwire_socket::{
     Cause, Connection, Deadline, Error, Events, Poller, Received, Result, Waker,
 };

@@ -12,9 +12,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
 use rankwire_proto::error::Party;
 use rankwire_proto::proxy::Refusal;
+use rankwire_socket::sync::MutexGuard;
 use rankwire_socket::{Cancel, Cause, Connection, Dial, Error, Result, os_error};
 
 pub use self::alarm::Alarm;

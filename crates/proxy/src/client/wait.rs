@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
 use rankwire_proto::error::{Party, Phase};
 use rankwire_proto::judge::seconds;
 use rankwire_proto::proxy::Refusal;
+use rankwire_socket::sync::MutexGuard;
 use rankwire_socket::{Cancel, Cause, Error, Result};
 
 use super::link::{Link, Socket, State};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rankwire_socket::sync::Mutex;
 use rankwire_socket::{Connection, Generation, Listener, Waker};
 
 use crate::{Handle, Message, Reason};

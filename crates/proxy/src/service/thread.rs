@@ -1,11 +1,11 @@
 //! A service on a thread of its own.
 
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rankwire_socket::{Result, thread};
+use rankwire_socket::Result;
+use rankwire_socket::sync::{Condvar, Mutex};
+use rankwire_socket::thread::{self, JoinHandle};
 
 use super::{Control, Mail, Service, stop_timed_out};
 use crate::{Handler, Reason};
@@ -17,14 +17,25 @@ const ABORT_WAIT: Duration = Duration::from_millis(80);
 #[derive(Debug)]
 pub struct ServiceThread {
     control: Control,
-    /// The thread, and a channel that closes as it ends. `None` once it has been joined.
-    thread: Mutex<Option<(JoinHandle<()>, Receiver<()>)>>,
+    /// `None` once it has been joined.
+    thread: Mutex<Option<JoinHandle>>,
+    ending: Arc<Ending>,
 }
+
+#[derive(Debug, Default)]
+struct Ending {
+    has_ended: Mutex<bool>,
+    changed: Condvar,
+}
+
+/// Announces the end of the thread as it is dropped, even by a panic.
+struct Running(Arc<Ending>);
 
 impl<H: Handler<State: Send> + Send + 'static> Service<H> {
     /// Moves the service to a new thread.
     pub fn spawn(mut self) -> Result<ServiceThread> {
-        let (control, (running, ended)) = (self.control().clone(), channel());
+        let (control, ending) = (self.control().clone(), Arc::<Ending>::default());
+        let running = Running(ending.clone());
         let thread = thread::spawn("rankwire-proxy", move || {
             loop {
                 match self.progress(None) {
@@ -35,7 +46,7 @@ impl<H: Handler<State: Send> + Send + 'static> Service<H> {
             }
             drop((self, running));
         })?;
-        Ok(ServiceThread { control, thread: Mutex::new(Some((thread, ended))) })
+        Ok(ServiceThread { control, thread: Mutex::new(Some(thread)), ending })
     }
 }
 
@@ -77,22 +88,27 @@ impl ServiceThread {
         if self.control.is_inherited() {
             return true;
         }
-        let Some(mut thread) = self.thread.try_lock_for(timeout) else { return false };
-        let ends = |(_, ended): &mut (_, Receiver<()>)| {
-            ended.recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected)
-        };
-        if let Some((thread, _)) = thread.take_if(ends) {
-            let _ = thread.join();
+        let (started, mut has_ended) = (Instant::now(), self.ending.has_ended.lock());
+        while !*has_ended {
+            let Some(left) = timeout.checked_sub(started.elapsed()) else { return false };
+            self.ending.changed.wait_for(&mut has_ended, left);
         }
-        thread.is_none()
+        if let Some(thread) = self.thread.lock().take() {
+            thread.join();
+        }
+        true
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        *self.0.has_ended.lock() = true;
+        self.0.changed.notify_all();
     }
 }
 
 impl Drop for ServiceThread {
     fn drop(&mut self) {
-        if self.control.is_inherited() {
-            return std::mem::forget(self.thread.get_mut().take());
-        }
         self.end(ABORT_WAIT);
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use rankwire_proto::{Cause, Error, JobKey, Result, error::Phase};
 
-use super::sources::Sources;
+use super::Sources;
 use super::{Given, Settings};
 
 pub(super) const STEP_NODES: &str = "SLURM_STEP_NODELIST";

@@ -4,15 +4,11 @@
 //! every value, and gives [`Settings`], which answer what a join needs to know.
 
 mod addresses;
-mod conf_file;
 mod launcher;
 mod meeting;
-mod names;
 mod settings;
 mod sockets;
-mod sources;
 mod standalone;
-mod values;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,15 +18,14 @@ use std::time::Duration;
 use rankwire_iface::Family;
 use rankwire_proto::Result;
 use rankwire_socket::Cancel;
+use rankwire_socket::settings::{Environment, Sources, unknown, values};
+pub use rankwire_socket::settings::{Given, Setting, Source};
 
 pub use self::addresses::Addresses;
 pub use self::launcher::{Launch, Launcher};
 pub(crate) use self::meeting::unix_name;
 pub use self::meeting::{Meeting, RootAddress};
-pub use self::names::Setting;
 pub use self::settings::Settings;
-pub use self::sources::{Given, Source};
-use self::sources::{Sources, Variables};
 
 /// What code says about a job. Whatever it leaves out comes from the environment, then
 /// `$NCCL_CONF_FILE` or `~/.nccl.conf`, then `/etc/nccl.conf`.
@@ -50,8 +45,7 @@ use self::sources::{Sources, Variables};
 #[derive(Clone, Default)]
 pub struct Config {
     given: BTreeMap<Setting, Given>,
-    /// Stands in for the process's environment.
-    environment: Option<Variables>,
+    environment: Environment,
     name: String,
     one_host: bool,
     /// `None` stands for the value of the variable of that name.
@@ -72,7 +66,13 @@ impl Config {
         V: Into<String>,
     {
         let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
-        Self { environment: Some(variables.collect()), ..Self::default() }
+        Self { environment: Environment::Isolated(variables.collect()), ..Self::default() }
+    }
+
+    /// Copies the process's environment now, so that other threads may change it while this is used.
+    #[must_use]
+    pub fn freeze_environment(self) -> Self {
+        Self { environment: self.environment.frozen(), ..self }
     }
 
     /// Which interfaces to use, in the syntax of `NCCL_SOCKET_IFNAME`.
@@ -144,8 +144,7 @@ impl Config {
     /// Sets a setting by the name of its variable, such as `NCCL_SOCKET_IFNAME`. An empty value
     /// unsets it. A wrong name or value is refused at once, and changes nothing.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let setting =
-            Setting::from_name(name).ok_or_else(|| names::unknown(name, &Source::Code))?;
+        let setting = Setting::from_name(name).ok_or_else(|| unknown(name, &Source::Code))?;
         let given = Given::new(name, value, Source::Code);
         if !given.value().is_empty() {
             settings::Values::default().take(setting, &given)?;
@@ -193,7 +192,8 @@ impl Config {
 
     /// Reads the other sources as they are now, and checks every value.
     pub fn load(&self) -> Result<Settings> {
-        let sources = Sources::read(self)?;
+        let is_agreed = |name: &str| self.agreed.contains_key(name);
+        let sources = Sources::read(self.given.clone(), &self.environment, is_agreed)?;
         #[cfg(feature = "log")]
         crate::log::start(sources.setting(Setting::Log))?;
         Settings::new(self, sources)

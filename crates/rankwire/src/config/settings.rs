@@ -7,13 +7,10 @@ use std::time::Duration;
 
 use rankwire_iface::{Family, ParseError, Selector, Target};
 use rankwire_proto::{Error, Result};
-use rankwire_socket::Cancel;
+use rankwire_socket::{Cancel, SocketSettings};
 
-use super::sources::Sources;
-use super::{Config, Given, Setting, values};
+use super::{Config, Given, Setting, Sources, values};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_secs(60);
 /// What an agreed variable that is not set shows as.
 const UNSET: &str = "(unset)";
 
@@ -33,26 +30,13 @@ pub(super) struct Values {
     pub(super) selector: Selector,
     pub(super) root: Option<Target>,
     pub(super) advertise: Vec<Target>,
-    family: Option<Family>,
-    magic: Option<u64>,
-    pub(super) receive_buffer: Option<usize>,
-    pub(super) send_buffer: Option<usize>,
-    pub(super) retry_count: Option<u32>,
-    pub(super) retry_sleep: Option<Duration>,
-    timeout: Option<Duration>,
-    link_timeout: Option<Duration>,
-    port_range: Option<RangeInclusive<u16>>,
-    encrypt: bool,
+    pub(super) sockets: SocketSettings,
 }
 
 impl Settings {
     pub(super) fn new(config: &Config, sources: Sources) -> Result<Self> {
-        sources.check()?;
-        let mut values = Values {
-            timeout: Some(DEFAULT_TIMEOUT),
-            link_timeout: Some(DEFAULT_LINK_TIMEOUT),
-            ..Values::default()
-        };
+        sources.check()?.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let mut values = Values::default();
         for &setting in Setting::ALL {
             if let Some(given) = sources.setting(setting) {
                 values.take(setting, given)?;
@@ -69,7 +53,7 @@ impl Settings {
             Ok((name.clone(), value.to_owned()))
         });
         let mut agreed: BTreeMap<_, _> = agreed.collect::<Result<_>>()?;
-        if values.encrypt {
+        if values.sockets.encrypt {
             // Unix sockets stay clear, so their handshake cannot tell that a rank differs.
             agreed.insert(Setting::Encrypt.name().into(), "1".into());
         }
@@ -113,37 +97,38 @@ impl Settings {
 
     /// How long a join or a call may wait. `None` is for ever.
     pub fn timeout(&self) -> Option<Duration> {
-        self.values.timeout
+        self.values.sockets.timeout
     }
 
     /// How long a peer's kernel may be silent while a call waits on it. `None` is for ever.
     pub fn link_timeout(&self) -> Option<Duration> {
-        self.values.link_timeout
+        self.values.sockets.link_timeout()
     }
 
     /// The only address family to use.
     pub fn family(&self) -> Option<Family> {
-        self.values.family
+        self.values.sockets.family
     }
 
     /// The handshake's magic, unless it is the default.
     pub fn magic(&self) -> Option<u64> {
-        self.values.magic
+        self.values.sockets.magic
     }
 
     /// The ports that listeners may take.
     pub fn port_range(&self) -> Option<RangeInclusive<u16>> {
-        self.values.port_range.clone()
+        self.values.sockets.port_range.clone()
     }
 
     /// Whether TCP links use TLS.
     pub fn encrypt(&self) -> bool {
-        self.values.encrypt
+        self.values.sockets.encrypt
     }
 }
 
 impl Values {
     pub(super) fn take(&mut self, setting: Setting, given: &Given) -> Result<()> {
+        self.sockets.set(setting, given)?;
         self.parse(setting, given.value()).map_err(|why| given.refuse(why))
     }
 
@@ -151,23 +136,10 @@ impl Values {
         let why = |error: ParseError| error.to_string();
         match setting {
             Setting::Interfaces => self.selector = text.parse().map_err(why)?,
-            Setting::Family => self.family = Some(values::family(text)?),
-            Setting::Magic => self.magic = Some(values::integer(text)?),
-            Setting::ReceiveBuffer => self.receive_buffer = values::buffer_size(text)?,
-            Setting::SendBuffer => self.send_buffer = values::buffer_size(text)?,
-            Setting::RetryCount => self.retry_count = Some(values::integer(text)?),
-            Setting::RetrySleep => {
-                self.retry_sleep =
-                    Some(Duration::from_millis(values::integer::<u32>(text)?.into()));
-            }
             Setting::Root => self.root = Some(text.parse().map_err(why)?),
-            Setting::Timeout => self.timeout = values::timeout(text)?,
-            Setting::LinkTimeout => self.link_timeout = values::timeout(text)?,
-            Setting::PortRange => self.port_range = Some(values::port_range(text)?),
             Setting::Advertise => self.advertise = values::advertised(text)?,
-            Setting::Encrypt => self.encrypt = values::switch(text)?,
-            // Any text is a key, and the filter is its subscriber's to judge.
-            Setting::JobKey | Setting::Log => {}
+            // The rest are the sockets', but for the key, which is any text, and the log's filter.
+            _ => {}
         }
         Ok(())
     }

@@ -7,18 +7,17 @@ use rankwire_iface::{Family, Node, is_link_local};
 use rankwire_proto::{JobKey, Result, SocketType};
 use rankwire_proxy::ClientOptions;
 use rankwire_socket::{
-    Bind, Credentials, Deadline, DialOptions, ListenOptions, Port, Retry, Target, Tuning,
+    Bind, Credentials, Deadline, DialOptions, ListenOptions, Port, SocketSettings, Target, Tuning,
 };
 
 use super::{Addresses, RootAddress, Settings};
 
-/// NCCL's defaults, for when only one of its two retry settings is given.
-const NCCL_RETRY_COUNT: u32 = 34;
-const NCCL_RETRY_SLEEP: Duration = Duration::from_millis(100);
-/// A link timeout that no job outlasts.
-const FOR_EVER: Duration = Duration::from_secs(1 << 30);
-
 impl Settings {
+    /// Those that every listener and dial follows.
+    pub fn sockets(&self) -> &SocketSettings {
+        &self.values.sockets
+    }
+
     /// The handshake under `key`, with the magic and the encryption that are set.
     pub fn credentials(&self, key: JobKey) -> Result<Credentials> {
         let mut credentials = Credentials::keyed(key);
@@ -33,21 +32,14 @@ impl Settings {
         if has_root { self.credentials(key) } else { Ok(Credentials::keyed(key)) }
     }
 
-    /// The options of a listener, with the buffer sizes and the link timeout that are set.
+    /// The options of a listener, under these settings and no others.
     pub fn listen_options(&self, credentials: Credentials, kind: SocketType) -> ListenOptions {
-        ListenOptions { tuning: self.tuning(), ..ListenOptions::new(credentials, kind) }
+        self.sockets().listen_options(credentials, kind)
     }
 
-    /// The options of a dial, with the retries, buffer sizes and link timeout that are set.
+    /// The options of a dial, under these settings and no others.
     pub fn dial_options(&self, credentials: Credentials, kind: SocketType) -> DialOptions {
-        let retry = match (self.values.retry_count, self.values.retry_sleep) {
-            (None, None) => Retry::UntilDeadline,
-            (count, sleep) => Retry::Counted {
-                count: count.unwrap_or(NCCL_RETRY_COUNT),
-                sleep: sleep.unwrap_or(NCCL_RETRY_SLEEP),
-            },
-        };
-        DialOptions { retry, tuning: self.tuning(), ..DialOptions::new(credentials, kind) }
+        self.sockets().dial_options(credentials, kind)
     }
 
     /// The options of a proxy client, with the timeout and the cancel flag.
@@ -67,16 +59,12 @@ impl Settings {
 
     /// The ports that a listener may take.
     pub fn port(&self) -> Port {
-        self.port_range().map_or(Port::Any, Port::Range)
+        self.sockets().narrow(Port::Any)
     }
 
     /// The buffer sizes and the link timeout that are set.
     pub fn tuning(&self) -> Tuning {
-        Tuning {
-            receive_buffer: self.values.receive_buffer,
-            send_buffer: self.values.send_buffer,
-            link_timeout: self.link_timeout().unwrap_or(FOR_EVER),
-        }
+        self.sockets().tuning
     }
 }
 

@@ -3,10 +3,10 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::{GroupId, Members, PeerId, RequestId};
 use rankwire_proto::{Cause, Error, Result};
+use rankwire_socket::sync::{Condvar, Mutex};
 use rankwire_socket::{Events, Generation, Waker};
 
 use super::core::{Core, Key};

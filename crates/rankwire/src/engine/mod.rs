@@ -18,9 +18,9 @@ mod venue;
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use rankwire_proto::group::{Node, Outcome, RequestId};
 use rankwire_proto::{Error, Result};
+use rankwire_socket::sync::{Condvar, Mutex, MutexGuard};
 use rankwire_socket::{Cancel, Events, Generation, Poller, Waker};
 
 pub(crate) use self::core::Core;

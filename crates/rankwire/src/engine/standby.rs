@@ -6,10 +6,10 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rankwire_proto::Result;
+use rankwire_socket::thread::JoinHandle;
 use rankwire_socket::{Events, Poller, Waker};
 
 use super::{Engine, Locked, is_sooner};
@@ -24,7 +24,7 @@ const BURST_CALLS: u32 = 4;
 pub(super) struct Standby {
     poller: Poller,
     engine_waker: Waker,
-    thread: JoinHandle<()>,
+    thread: JoinHandle,
     watching: bool,
     napping: bool,
     /// The thread that started it is about to drive the sockets itself.
@@ -50,9 +50,7 @@ impl Standby {
         // A waker of its own, since another thread may take an event from the engine's poller.
         let Ok(waker) = Waker::new(&self.poller, 1) else { return self.engine_waker.wake() };
         waker.wake();
-        if self.thread.thread().id() != std::thread::current().id() {
-            let _ = self.thread.join();
-        }
+        self.thread.join();
     }
 }
 

@@ -12,11 +12,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
 use rankwire_proto::error::Party;
 use rankwire_proto::group::{Buffer, GroupId, Hosts, Members, Node, Outcome, RequestId};
 use rankwire_proto::{Error, Result};
 use rankwire_proxy::Client;
+use rankwire_socket::sync::Mutex;
 
 pub use self::collectives::OwnedBuffer;
 pub use self::connections::Link;

@@ -3,12 +3,12 @@
 mod capture;
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rankwire_proto::group::{Action, LinkId, Machine, Matchmaker, PeerId};
 use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType};
+use rankwire_socket::sync::Mutex;
+use rankwire_socket::thread::JoinHandle;
 use rankwire_socket::{
     ANY_ID, Credentials, Deadline, Dial, DialOptions, Event, Events, ListenOptions, Listener,
     Poller, Retry, Strangers, Waker, random_bytes, random_key,
@@ -36,7 +36,7 @@ const TURN_CHECK: Duration = Duration::from_millis(20);
 pub(crate) struct Root {
     stop: Arc<Mutex<Option<Stop>>>,
     waker: Waker,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle>,
 }
 
 struct Stop {
@@ -129,10 +129,9 @@ impl Drop for Root {
     fn drop(&mut self) {
         self.stop.lock().get_or_insert(Stop { verdict: None, at: Instant::now() });
         self.waker.wake();
-        // The root's own thread may hold the last reference to the rank that it reports to.
-        let thread =
-            self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id());
-        thread.map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            thread.join();
+        }
     }
 }
 
@@ -151,7 +150,7 @@ fn take_address(
             Err(error) => error,
         };
         let is_held = error.cause == Cause::PortInUse;
-        match is_held.then(|| holders_answer(address, credentials)).flatten() {
+        match is_held.then(|| holders_answer(settings, address, credentials)).flatten() {
             Some(Cause::WrongType) => return Ok(None),
             // Joins with names may overlap, and then take turns. The holder may just have left.
             Some(cause) if may_wait && !deadline.has_passed(Instant::now()) => {
@@ -166,8 +165,12 @@ fn take_address(
 
 /// How the holder of the root's port refuses a dial. Only a holder of the key can refuse us for our
 /// type, and a refused caller disturbs no join.
-fn holders_answer(address: &RootAddress, credentials: &Credentials) -> Option<Cause> {
-    let options = DialOptions::new(credentials.clone(), SocketType::UNKNOWN);
+fn holders_answer(
+    settings: &Settings,
+    address: &RootAddress,
+    credentials: &Credentials,
+) -> Option<Cause> {
+    let options = settings.dial_options(credentials.clone(), SocketType::UNKNOWN);
     let options = DialOptions { wanted: ANY_ID, retry: Retry::Never, ..options };
     let refusal = Dial::new(address.targets(), &options).connect(&Deadline::after(HOLDER_PATIENCE));
     refusal.err().map(|error| error.cause)

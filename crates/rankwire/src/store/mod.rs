@@ -24,8 +24,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rankwire_proxy::{Client, ServiceThread};
+use rankwire_socket::sync::ForkSafe;
 
 pub use self::exchange::is_timeout;
 use self::wire::Command;
@@ -59,13 +59,13 @@ struct Shared {
     /// How many writes were not waited for, and how many of those a later answer has shown to have arrived.
     posted: AtomicU64,
     confirmed: AtomicU64,
-    service: Mutex<Option<ServiceThread>>,
+    service: ForkSafe<Option<ServiceThread>>,
 }
 
 impl Shared {
     /// The next server may want the address at once, however busy this host is.
     fn stop_serving(&self) {
-        let service = self.service.lock().take();
+        let service = self.service.with(Option::take);
         if let Some(service) = service {
             service.end(exchange::ANSWER_TIME);
         }
@@ -108,7 +108,7 @@ impl Store {
         let (shared, store) = (self.shared.clone(), self.with_timeout(linger));
         // Whatever becomes of the writes, the clients get their time.
         let mut last = store.confirm();
-        let is_server = shared.service.lock().is_some();
+        let is_server = shared.service.with(|service| service.is_some());
         let mut lingering = is_server
             .then(|| store.start(Command::Linger, 0, None::<&[u8]>, |_| ()).ok())
             .flatten();

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rankwire_proxy::{Client, Request as ProxyRequest, Service, ServiceThread};
+use rankwire_socket::sync::ForkSafe;
 
 use super::address::Address;
 use super::server::Server;
@@ -66,7 +66,7 @@ impl Store {
     fn greet(client: Client, service: Option<ServiceThread>) -> Result<Request<Self>> {
         let mut init = client.start_post(ProxyRequest::init(&[]).named("a store connection"))?;
         let (last_tag, posted, confirmed) = Default::default();
-        let (timeout, service) = (client.options().timeout, Mutex::new(service));
+        let (timeout, service) = (client.options().timeout, ForkSafe::new(service));
         let shared = Arc::new(Shared { client, last_tag, posted, confirmed, service });
         let mut store = Some(Self { shared, timeout });
         Ok(Request::new(move |patience| {

@@ -21,7 +21,7 @@ use crate::stream::{Stream, canonical};
 use crate::sys::fork::Fd;
 pub use crate::sys::io::MAX_FDS;
 use crate::tls::Session;
-use crate::{Event, Poller, Tuning, os_error};
+use crate::{Event, Poller, SocketSettings, Tuning, os_error};
 
 /// A TCP or Unix stream whose other end has passed the handshake.
 ///
@@ -96,8 +96,13 @@ impl Connection {
         Self { tls, ..self }
     }
 
-    /// Takes over a connected TCP or Unix stream, with no handshake.
+    /// Takes over a connected TCP or Unix stream, with no handshake. TCP is refused under
+    /// `RANKWIRE_ENCRYPT`, since there is no key to encrypt it with.
     pub fn adopt(fd: OwnedFd, socket_type: SocketType, tuning: &Tuning) -> Result<Self> {
+        SocketSettings { tuning: *tuning, ..SocketSettings::load()? }.adopt(fd, socket_type)
+    }
+
+    pub(crate) fn of_stream(fd: OwnedFd, socket_type: SocketType, tuning: &Tuning) -> Result<Self> {
         let socket = SockRef::from(&fd);
         let peer_addr = socket.peer_addr().ok();
         let Some(peer_addr) = peer_addr.filter(|_| socket.r#type().ok() == Some(Type::STREAM))
@@ -107,8 +112,9 @@ impl Connection {
         let peer_addr = canonical(&peer_addr);
         let tuned =
             peer_addr.map_or(Ok(()), |_| tuning.apply(&socket).and(tuning.keep_alive(&socket)));
-        tuned.and(socket.set_cloexec(true)).map_err(|error| os_error("adopt a socket", error))?;
-        Ok(Self::new(Stream::new(Fd::adopt(fd)), Caller { id: 0, socket_type }, peer_addr, tuning))
+        let adopted = tuned.and(socket.set_cloexec(true)).and_then(|()| Fd::adopt(fd));
+        let fd = adopted.map_err(|error| os_error("adopt a socket", error))?;
+        Ok(Self::new(Stream::new(fd), Caller { id: 0, socket_type }, peer_addr, tuning))
     }
 
     /// Gives up the descriptor, unless the connection is encrypted.

@@ -22,7 +22,9 @@ pub use self::target::Target;
 use crate::deadline::Awaited;
 use crate::poller::Registration;
 use crate::tls::Keys;
-use crate::{Connection, Deadline, DialOptions, Event, Generation, Poller, os_error};
+use crate::{
+    Connection, Deadline, DialOptions, Event, Generation, Poller, SocketSettings, os_error,
+};
 
 /// The slot of name lookups. Attempts have the others.
 const LOOKUPS: u16 = u16::MAX;
@@ -75,16 +77,21 @@ impl Dial {
         dial
     }
 
-    /// A dial to the listener that made `endpoint`, with the default options.
+    /// A dial to the listener that made `endpoint`, under the user's
+    /// [settings](SocketSettings::load) as they are now. If those cannot be used, the dial fails.
     pub fn to_endpoint(endpoint: &Endpoint, socket_type: SocketType) -> Self {
-        let options = DialOptions::new(Credentials::keyed(endpoint.key.clone()), socket_type);
-        let targets = endpoint.addresses.iter().copied().map(Target::tcp);
-        Self::new(targets, &DialOptions { wanted: endpoint.id, ..options })
+        let dial = SocketSettings::load().and_then(|it| it.dial_endpoint(endpoint, socket_type));
+        dial.unwrap_or_else(|error| {
+            let credentials = Credentials::keyed(endpoint.key.clone());
+            let targets = endpoint.addresses.iter().copied().map(Target::tcp);
+            Self::new(targets, &DialOptions::under(Err(error), credentials, socket_type))
+        })
     }
 
     /// Adds a target after the others, unless the dial has it already. This may move the deadline.
     pub fn add_target(&mut self, target: Target) {
-        self.add_paths(target, None);
+        let family = self.options.settings.as_ref().ok().and_then(|settings| settings.family);
+        self.add_paths(target.or_family(family), None);
     }
 
     fn add_paths(&mut self, target: Target, name: Option<&str>) {

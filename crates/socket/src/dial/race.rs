@@ -67,6 +67,8 @@ impl Dial {
             return Ok(None);
         }
         if self.keys.is_none() && path.target.address().is_some() {
+            let settings = self.options.settings.as_ref().map_err(Clone::clone)?;
+            self.options.credentials = settings.for_tcp(&self.options.credentials)?;
             self.keys = Keys::new(&self.options.credentials)?;
         }
         path.evidence.attempts += 1;

@@ -9,6 +9,7 @@ use rankwire_proto::judge::Outcome;
 
 use super::{Dial, LOOKUPS};
 use crate::poller::Signal;
+use crate::{sparing_stdio, thread};
 
 type Answer = Result<Vec<SocketAddr>, String>;
 
@@ -30,15 +31,16 @@ impl Lookup {
         let shared = Arc::new(Shared { host: host.into(), answer: OnceLock::new(), answered });
         let theirs = shared.clone();
         let resolve = move || {
-            let answer = (theirs.host.as_str(), 0).to_socket_addrs().map(Vec::from_iter);
+            let answer =
+                sparing_stdio(|| (theirs.host.as_str(), 0).to_socket_addrs()).map(Vec::from_iter);
             let boilerplate = "failed to lookup address information: ";
             let _ = theirs
                 .answer
                 .set(answer.map_err(|error| error.to_string().replace(boilerplate, "")));
             theirs.answered.raise();
         };
-        let thread = std::thread::Builder::new().name("rankwire-dns".into()).spawn(resolve);
-        thread.map(|_| Self(shared)).map_err(|error| format!("no thread could be started: {error}"))
+        thread::spawn("rankwire-dns", resolve).map_err(|error| error.summary.clone())?;
+        Ok(Self(shared))
     }
 }
 

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use rankwire_iface::Family;
+
 use crate::failure::unix_label;
 
 /// One way to reach a listener.
@@ -73,6 +75,11 @@ impl Target {
 
     fn new(place: Place) -> Self {
         Self { place, device: None, source: None, only_ipv6: None, abreast: false }
+    }
+
+    /// Takes the family that the user has set, unless this target has its own.
+    pub(super) fn or_family(self, family: Option<Family>) -> Self {
+        Self { only_ipv6: self.only_ipv6.or(family.map(|family| family == Family::V6)), ..self }
     }
 
     pub(super) fn address(&self) -> Option<SocketAddr> {

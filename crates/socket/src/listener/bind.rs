@@ -12,7 +12,7 @@ use socket2::Domain;
 use crate::failure::errno;
 use crate::host::PortHolder;
 use crate::stream::{Stream, canonical};
-use crate::{Tuning, host, os_error, random_bytes};
+use crate::{Tuning, host, os_error, random_bytes, sparing_stdio};
 
 /// The kernel cuts this down to `net.core.somaxconn`.
 pub(super) const BACKLOG: i32 = i32::MAX;
@@ -37,7 +37,8 @@ pub struct Bind {
 /// Which port a listener takes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Port {
-    /// Any that is free, outside Kubernetes' NodePort range if that can be done.
+    /// Any that is free and in `RANKWIRE_PORT_RANGE`, outside Kubernetes' NodePort range if that
+    /// can be done.
     #[default]
     Any,
     /// This one.
@@ -197,7 +198,7 @@ fn port_in_use(place: &str, ports: &[u16]) -> Error {
         Error::new(Cause::PortInUse, format!("cannot listen on port {listed} of {place}"))
             .with_likely("another program, or an earlier run of this job, is still there")
             .with_advice("stop the holder, or choose another port");
-    error.evidence.notes = ports.iter().take(8).map(describe).collect();
+    error.evidence.notes = sparing_stdio(|| ports.iter().take(8).map(describe).collect());
     error
 }
 

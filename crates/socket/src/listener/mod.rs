@@ -76,6 +76,8 @@ enum Place {
 impl Listener {
     /// Listens on a TCP port.
     pub fn bind(bind: &Bind, options: &ListenOptions) -> Result<Self> {
+        let settings = options.settings.as_ref().map_err(Error::clone)?;
+        let bind = Bind { port: settings.narrow(bind.port.clone()), ..bind.clone() };
         let opened = bind.listen(&options.tuning).map_err(|error| error.with_phase(Phase::Listen));
         opened.and_then(|(stream, address)| Self::new(stream, Place::Tcp(address), options))
     }
@@ -127,12 +129,18 @@ impl Listener {
             Ok(canonical(&socket.local_addr()?).map_or(Place::Unix(name.into()), Place::Tcp))
         };
         let place = adopt().map_err(|error: io::Error| os_error("adopt a listener", error))?;
-        Self::new(Stream::new(Fd::adopt(fd)), place, options)
+        let fd = Fd::adopt(fd).map_err(|error| os_error("adopt a listener", error))?;
+        Self::new(Stream::new(fd), place, options)
     }
 
     fn new(stream: Stream, place: Place, options: &ListenOptions) -> Result<Self> {
         let is_tcp = matches!(place, Place::Tcp(_));
-        let keys = if is_tcp { Keys::new(&options.credentials)? } else { None };
+        let keys = if is_tcp {
+            let settings = options.settings.as_ref().map_err(Error::clone)?;
+            Keys::new(&settings.for_tcp(&options.credentials)?)?
+        } else {
+            None
+        };
         let admission = Admission {
             credentials: options.credentials.clone(),
             id: options.id,

@@ -1,4 +1,4 @@
-//! Descriptors that a forked child does not keep.
+//! What a forked child does not inherit: our descriptors, and our locks while they are held.
 //!
 //! A child that held our sockets would keep a dead parent's port and links alive. So each of our
 //! descriptors is noted in a table, and a fork handler closes the child's copies. Close-on-exec
@@ -17,11 +17,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockWriteGuard};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::SockRef;
 
+use crate::stdio::{above_stdio, sparing_stdio};
+
 /// Above the highest descriptor that Linux can give out, so every call on it fails with EBADF.
 const DEAD: RawFd = RawFd::MAX;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-/// Shared while a descriptor is opened or closed, and exclusive across a fork.
+/// Shared inside [`without_fork`], and exclusive across a fork.
 static GATE: RwLock<()> = RwLock::new(());
 /// One bit for each descriptor that we own. It is locked only under `GATE`.
 static OWNED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
@@ -29,6 +31,29 @@ static OWNED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 thread_local! {
     static FORKING: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, ()>>>> =
         const { Cell::new(None) };
+    /// Whether this thread holds `GATE`. Taking it twice would deadlock with a fork that waits.
+    static HOLDS_GATE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` while no thread forks, so that a child inherits none of the locks that it takes.
+/// It must not wait for another thread.
+pub fn without_fork<T>(work: impl FnOnce() -> T) -> T {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            HOLDS_GATE.set(false);
+        }
+    }
+
+    if HOLDS_GATE.get() {
+        return work();
+    }
+    // This installs the fork handlers.
+    Generation::current();
+    let _gate = GATE.read();
+    HOLDS_GATE.set(true);
+    let _leave = Leave;
+    work()
 }
 
 /// Tells whether something was made in this process or inherited through a fork.
@@ -62,25 +87,26 @@ pub(crate) struct Fd<T: AsRawFd = OwnedFd> {
     generation: Generation,
 }
 
+impl Fd {
+    /// Takes over a descriptor that is already open.
+    pub(crate) fn adopt(fd: OwnedFd) -> io::Result<Self> {
+        without_fork(|| above_stdio(fd).map(Self::own))
+    }
+}
+
 impl<T: AsRawFd> Fd<T> {
     /// Opens a descriptor, raising the soft limit if that is what it takes.
     pub(crate) fn open(mut open: impl FnMut() -> io::Result<T>) -> io::Result<Self> {
-        let generation = Generation::current();
-        let _no_fork = GATE.read();
-        let owner = match open() {
+        let open = || match open() {
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) && raise_limit() => open(),
             result => result,
-        }?;
-        mark(owner.as_raw_fd(), true);
-        Ok(Self { owner: Some(owner), generation })
+        };
+        without_fork(|| sparing_stdio(open).map(Self::own))
     }
 
-    /// Takes over a descriptor that is already open.
-    pub(crate) fn adopt(owner: T) -> Self {
-        let generation = Generation::current();
-        let _no_fork = GATE.read();
+    fn own(owner: T) -> Self {
         mark(owner.as_raw_fd(), true);
-        Self { owner: Some(owner), generation }
+        Self { owner: Some(owner), generation: Generation::current() }
     }
 
     pub(crate) fn get(&self) -> io::Result<&T> {
@@ -98,8 +124,8 @@ impl<T: AsRawFd> Fd<T> {
 
     /// Gives the descriptor up to the caller.
     pub(crate) fn release(mut self) -> io::Result<T> {
-        let _no_fork = GATE.read();
-        mark(self.get()?.as_raw_fd(), false);
+        let fd = self.get()?.as_raw_fd();
+        without_fork(|| mark(fd, false));
         self.owner.take().ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))
     }
 }
@@ -118,9 +144,10 @@ impl<T: AsRawFd> Drop for Fd<T> {
             // The fork handler closed it, and its number may be someone else's by now.
             return std::mem::forget(owner);
         }
-        let _no_fork = GATE.read();
-        mark(owner.as_raw_fd(), false);
-        drop(owner);
+        without_fork(|| {
+            mark(owner.as_raw_fd(), false);
+            drop(owner);
+        });
     }
 }
 
@@ -152,9 +179,12 @@ fn mark(fd: RawFd, ours: bool) {
 extern "C" fn before_fork() {
     let lock = || ManuallyDrop::new(GATE.write().unwrap_or_else(PoisonError::into_inner));
     FORKING.set(Some(FORKING.take().unwrap_or_else(lock)));
+    // The program's own fork handlers may call us.
+    HOLDS_GATE.set(true);
 }
 
 extern "C" fn after_fork() {
+    HOLDS_GATE.set(false);
     drop(FORKING.take().map(ManuallyDrop::into_inner));
 }
 

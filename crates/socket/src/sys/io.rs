@@ -10,6 +10,8 @@ use nix::poll::PollTimeout;
 use nix::sys::epoll::EpollEvent;
 use nix::sys::socket::{self, ControlMessage, MsgFlags};
 
+use crate::stdio::above_stdio;
+
 /// The most descriptors that one write can carry.
 pub const MAX_FDS: usize = 64;
 /// Linux takes 1,024, and the proof may need one of them.
@@ -93,7 +95,7 @@ unsafe fn receive_raw(
     // SAFETY: `header` points at the caller's writable slices and at `control`.
     let len = unsafe { libc::recvmsg(fd.as_raw_fd(), &raw mut header, flags) };
     let len = usize::try_from(len).map_err(|_| io::Error::last_os_error())?;
-    let lost_fds = header.msg_flags & libc::MSG_CTRUNC != 0;
+    let mut lost_fds = header.msg_flags & libc::MSG_CTRUNC != 0;
     let mut maybe_more = len == room || lost_fds;
     // nix hides the control messages once they are cut short, which would leak what did arrive.
     if let Some(fds) = fds {
@@ -106,7 +108,12 @@ unsafe fn receive_raw(
                     let bytes = message.cmsg_len - libc::CMSG_LEN(0) as usize;
                     let first = libc::CMSG_DATA(next).cast::<RawFd>();
                     let arrived = 0..bytes / size_of::<RawFd>();
-                    fds.extend(arrived.map(|i| OwnedFd::from_raw_fd(first.add(i).read())));
+                    for fd in arrived.map(|i| OwnedFd::from_raw_fd(first.add(i).read())) {
+                        match above_stdio(fd) {
+                            Ok(fd) => fds.push(fd),
+                            Err(_) => lost_fds = true,
+                        }
+                    }
                     maybe_more = true;
                 }
                 next = libc::CMSG_NXTHDR(&raw const header, next);
@@ -126,6 +133,14 @@ pub(crate) fn epoll_wait(
     // SAFETY: `EpollEvent` is a transparent `epoll_event`, and there is room for `len` of them.
     let count = unsafe { libc::epoll_wait(epoll.as_raw_fd(), room, len, timeout.into()) };
     nix::errno::Errno::result(count).map(|count| count as usize)
+}
+
+/// Whether all of the descriptors 0 to 2 are open, and not only as a path, in one system call.
+pub(crate) fn is_stdio_open() -> bool {
+    let mut fds = [0, 1, 2].map(|fd| libc::pollfd { fd, events: 0, revents: 0 });
+    // SAFETY: the call writes only to `fds`, and any number may be asked about.
+    let result = unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as libc::nfds_t, 0) };
+    result >= 0 && fds.iter().all(|fd| fd.revents & libc::POLLNVAL == 0)
 }
 
 /// Fills `bytes` from the kernel's generator. The getrandom crate looks the function up by name

@@ -4,3 +4,4 @@
 pub(crate) mod fork;
 pub(crate) mod info;
 pub(crate) mod io;
+pub(crate) mod thread;

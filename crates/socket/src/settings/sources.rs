@@ -8,7 +8,7 @@ use rankwire_iface::unquote;
 use rankwire_proto::{Cause, Error, Result, error::Phase, printable};
 
 use super::names::{self, Likeness};
-use super::{Config, Setting, conf_file};
+use super::{Setting, conf_file};
 
 const SYSTEM_FILE: &str = "/etc/nccl.conf";
 /// The variables that are worth keeping from an environment that may hold hundreds.
@@ -32,13 +32,23 @@ const PREFIXES: &[&str] = &[
 /// A message quotes this many characters of a value.
 const SHOWN: usize = 200;
 
-pub(super) type Variables = Vec<(String, String)>;
+/// Where variables are read.
+#[derive(Clone, Default)]
+pub enum Environment {
+    /// In the process's environment, as it is at that time.
+    #[default]
+    Process,
+    /// In this copy of the process's environment.
+    Copy(Vec<(String, String)>),
+    /// Among these alone, and with no `/etc/nccl.conf`.
+    Isolated(Vec<(String, String)>),
+}
 
 /// Where a value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Source {
-    /// A [`Config`] method.
+    /// A method of `rankwire::Config`.
     Code,
     /// A command's flag.
     CommandLine,
@@ -65,7 +75,7 @@ pub struct Given {
 
 /// Every source as it was at one moment, strongest first.
 #[derive(Clone)]
-pub(super) struct Sources {
+pub struct Sources {
     code: BTreeMap<Setting, Given>,
     environment: Vec<Given>,
     files: Vec<Vec<Given>>,
@@ -74,12 +84,15 @@ pub(super) struct Sources {
 }
 
 impl Given {
-    pub(super) fn new(name: &str, value: &str, source: Source) -> Self {
+    /// `value`, as `source` gave it for the variable or flag `name`.
+    pub fn new(name: &str, value: &str, source: Source) -> Self {
         let secret = ["KEY", "SECRET", "TOKEN", "PASSW", "PSK"].iter().any(|w| name.contains(w));
         Self { name: name.to_owned(), value: unquote(value).to_owned(), source, secret }
     }
 
-    pub(super) fn secret_if(self, secret: bool) -> Self {
+    /// Marks it as a key if `secret`, whatever its name.
+    #[must_use]
+    pub fn secret_if(self, secret: bool) -> Self {
         Self { secret: self.secret || secret, ..self }
     }
 
@@ -110,24 +123,43 @@ impl Given {
     }
 }
 
+impl Environment {
+    /// The same variables, safe from later changes to the process's environment.
+    #[must_use]
+    pub fn frozen(self) -> Self {
+        match self {
+            Self::Process => Self::Copy(process_variables(|_| true)),
+            fixed => fixed,
+        }
+    }
+}
+
 impl Sources {
-    pub(super) fn read(config: &Config) -> Result<Self> {
-        let is_wanted = |name: &str| {
-            PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-                || config.agreed.contains_key(name)
+    /// The process's environment and its `nccl.conf` files, as they are now.
+    pub fn of_process() -> Result<Self> {
+        Self::read(BTreeMap::new(), &Environment::Process, |_| false)
+    }
+
+    /// What `code` says, over `environment` and the files that it leads to. Variables that have
+    /// nothing to do with a job's start are kept only if `is_needed`.
+    pub fn read(
+        code: BTreeMap<Setting, Given>,
+        environment: &Environment,
+        is_needed: impl Fn(&str) -> bool,
+    ) -> Result<Self> {
+        let is_wanted =
+            |name: &str| PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || is_needed(name);
+        let variables = match environment {
+            Environment::Process => &process_variables(is_wanted),
+            Environment::Copy(variables) | Environment::Isolated(variables) => variables,
         };
-        let given = |name: &str, value: &str| Given::new(name, value, Source::Environment);
-        let environment = match &config.environment {
-            Some(variables) => variables.iter().map(|(name, value)| given(name, value)).collect(),
-            None => (std::env::vars_os())
-                .filter_map(|(name, value)| {
-                    let name = name.to_str().filter(|name| is_wanted(name))?;
-                    Some(given(name, &value.to_string_lossy()))
-                })
-                .collect(),
+        let given = |(name, value): &(String, String)| Given::new(name, value, Source::Environment);
+        let mut sources = Self {
+            code,
+            environment: variables.iter().map(given).collect(),
+            files: Vec::new(),
+            unread: Vec::new(),
         };
-        let mut sources =
-            Self { code: config.given.clone(), environment, files: Vec::new(), unread: Vec::new() };
 
         let path = |name| sources.environment(name).map(|given| PathBuf::from(given.value()));
         match (path("NCCL_CONF_FILE"), path("HOME")) {
@@ -135,7 +167,7 @@ impl Sources {
             (None, Some(home)) => sources.read_file(&home.join(".nccl.conf"), false)?,
             (None, None) => {}
         }
-        if config.environment.is_none() {
+        if !matches!(environment, Environment::Isolated(_)) {
             sources.read_file(Path::new(SYSTEM_FILE), false)?;
         }
         Ok(sources)
@@ -151,32 +183,35 @@ impl Sources {
         Ok(())
     }
 
-    /// Refuses a misspelt name, and warns of whatever else was meant to count and does not.
-    pub(super) fn check(&self) -> Result<()> {
+    /// Refuses a misspelt name. Gives warnings of whatever else was meant to count and does not.
+    pub fn check(&self) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
         for given in self.layers().flatten().filter(|given| names::is_unknown(&given.name)) {
             let error = names::unknown(&given.name, &given.source);
             // Scripts and Kubernetes put names of their own in the environment, with our prefix.
             match (names::nearest(&given.name).0, &given.source) {
-                (Likeness::Related, Source::Environment) => tracing::warn!("{error}"),
+                (Likeness::Related, Source::Environment) => warnings.push(error.to_string()),
                 (Likeness::Unrelated, Source::Environment) => {}
                 _ => return Err(error),
             }
         }
-        self.unread.iter().for_each(|why| tracing::warn!("{}", printable(why)));
-        Ok(())
+        warnings.extend(self.unread.iter().map(|why| printable(why).into_owned()));
+        Ok(warnings)
     }
 
-    pub(super) fn setting(&self, setting: Setting) -> Option<&Given> {
+    /// The value that wins for `setting`, under any of its names.
+    pub fn setting(&self, setting: Setting) -> Option<&Given> {
         let in_layer = |layer| setting.names().iter().find_map(|name| find(layer, name));
         self.code.get(&setting).or_else(|| self.layers().find_map(in_layer))
     }
 
-    pub(super) fn variable(&self, name: &str) -> Option<&Given> {
+    /// The value that wins for one variable.
+    pub fn variable(&self, name: &str) -> Option<&Given> {
         self.layers().find_map(|layer| find(layer, name))
     }
 
     /// The value that wins, for each variable that is set.
-    pub(super) fn variables(&self) -> impl Iterator<Item = &Given> {
+    pub fn variables(&self) -> impl Iterator<Item = &Given> {
         let mut winners = BTreeMap::new();
         for given in self.layers().flatten().filter(|given| !given.value.is_empty()) {
             winners.entry(given.name()).or_insert(given);
@@ -185,13 +220,21 @@ impl Sources {
     }
 
     /// Launchers speak through the environment alone.
-    pub(super) fn environment(&self, name: &str) -> Option<&Given> {
+    pub fn environment(&self, name: &str) -> Option<&Given> {
         find(&self.environment, name)
     }
 
     fn layers(&self) -> impl Iterator<Item = &[Given]> {
         std::iter::once(&self.environment).chain(&self.files).map(Vec::as_slice)
     }
+}
+
+fn process_variables(is_wanted: impl Fn(&str) -> bool) -> Vec<(String, String)> {
+    let variables = std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.into_string().ok().filter(|name| is_wanted(name))?;
+        Some((name, value.to_string_lossy().into_owned()))
+    });
+    variables.collect()
 }
 
 /// The first definition wins, and an empty one is none.

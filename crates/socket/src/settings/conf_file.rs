@@ -15,7 +15,8 @@ const MAX_BYTES: usize = 1 << 20;
 /// Reads one byte more than [`parse`] takes, at most.
 pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
     // Opening a FIFO that nobody writes would otherwise wait with no deadline.
-    let file = File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
+    let open = || File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path);
+    let file = crate::sparing_stdio(open)?;
     let mut bytes = Vec::new();
     file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)

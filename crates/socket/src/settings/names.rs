@@ -113,8 +113,8 @@ pub(super) fn nearest(name: &str) -> (Likeness, &'static str) {
     all.min().map_or((Likeness::Unrelated, ""), |(likeness, _, name)| (likeness, name))
 }
 
-/// The value is left out, since a misspelt name may hold the key.
-pub(super) fn unknown(name: &str, source: &Source) -> Error {
+/// The error for a name that is no setting. The value is left out, since it may be the key.
+pub fn unknown(name: &str, source: &Source) -> Error {
     Error::new(Cause::BadSetting, format!("{name} (from {source}) is not a setting"))
         .with_phase(Phase::Setup)
         .with_advice(format!("the nearest one is {}", nearest(name).1))

@@ -51,7 +51,8 @@ pub(super) fn timeout(text: &str) -> Parsed<Option<Duration>> {
     }
 }
 
-pub(super) fn show_timeout(timeout: Option<Duration>) -> String {
+/// A timeout as its variable would hold it.
+pub fn show_timeout(timeout: Option<Duration>) -> String {
     timeout.map_or_else(|| "none".into(), |timeout| timeout.as_secs_f64().to_string())
 }
 
@@ -82,7 +83,7 @@ pub(super) fn port_range(text: &str) -> Parsed<RangeInclusive<u16>> {
 }
 
 /// One address or name, or several with commas.
-pub(super) fn advertised(text: &str) -> Parsed<Vec<Target>> {
+pub fn advertised(text: &str) -> Parsed<Vec<Target>> {
     let parse = |item| {
         let target = Target::parse_host(item).map_err(|error| error.to_string())?;
         if target.port.is_some() {
