@@ -19,6 +19,7 @@ pub use self::transfer::{Transfer, complete, progress};
 use crate::poller::Registration;
 use crate::stream::{Stream, canonical};
 use crate::sys::fork::Fd;
+use crate::sys::info::tcp_info;
 pub use crate::sys::io::MAX_FDS;
 use crate::tls::Session;
 use crate::{Event, Poller, SocketSettings, Tuning, os_error};
@@ -126,6 +127,18 @@ impl Connection {
         }
         self.flush()?;
         self.stream.into_fd().map_err(|error| os_error("give up a socket", error))
+    }
+
+    /// For how long in all the peer's receive window has held this end's bytes back, because the peer
+    /// did not read them. It costs a system call, and is zero where the kernel does not say.
+    pub fn time_held_by_peer(&self) -> Duration {
+        Duration::from_micros(tcp_info(self.as_fd()).map_or(0, |info| info.rwnd_limited_us))
+    }
+
+    /// Makes the socket count as writable only while fewer than half of `bytes` wait to be sent, and
+    /// take little more than `bytes` (`TCP_NOTSENT_LOWAT`). A kernel that refuses is left as it is.
+    pub fn limit_unsent(&self, bytes: u32) {
+        let _ = self.stream.socket().set_tcp_notsent_lowat(bytes);
     }
 
     /// Has `poller` report this connection under `key`, in place of any earlier poller or key.

@@ -36,6 +36,10 @@ pub(crate) struct TcpInfo {
     pub(crate) segs_in: u32,
     pub(crate) notsent_bytes: u32,
     _min_rtt: u32,
+    _data_segs: [u32; 2],
+    _delivery_rate: u64,
+    _busy_time_us: u64,
+    pub(crate) rwnd_limited_us: u64,
 }
 
 pub(crate) fn tcp_info(fd: BorrowedFd) -> Option<TcpInfo> {
