@@ -906,7 +906,8 @@ int rankwire_accept_with(struct rankwire_group *group,
                          rankwire_accept_callback callback,
                          void *context);
 
-// Makes a socket of a copy of `fd`, a connected TCP or Unix stream, with no handshake.
+// Makes a socket of a copy of `fd`, a connected TCP or Unix stream, with no handshake. Under
+// RANKWIRE_ENCRYPT, TCP is refused.
 int rankwire_socket_adopt(const struct rankwire_config *config,
                           int fd,
                           uint32_t socket_type,

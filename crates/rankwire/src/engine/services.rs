@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use foldhash::HashMap;
 use rankwire_proto::group::{GroupId, PeerId};
 use rankwire_proto::{Error, Result, SocketType};
 use rankwire_proxy::Alarm;
@@ -24,6 +25,8 @@ pub(super) struct Services {
     tickets: Slab<Ticket>,
     /// For each group that has proxy clients, and has not failed.
     alarms: Vec<(GroupId, Alarm)>,
+    /// How many private socket types each group has given out. `among` gives one group many handles.
+    private_types: HashMap<GroupId, u32>,
     /// Whether a dial has ended since this was last taken.
     pub any_ended: bool,
 }
@@ -97,6 +100,13 @@ impl Core {
             .into_iter()
             .for_each(|early| services.accept(early));
         Ok(())
+    }
+
+    /// A socket type that is `group`'s alone, and the same at each rank's n-th call.
+    pub(crate) fn next_private_type(&mut self, group: GroupId) -> SocketType {
+        let given = self.services.private_types.entry(group).or_default();
+        let nth = std::mem::replace(given, given.wrapping_add(1));
+        SocketType((group.number() as u32).wrapping_add(nth) | 1 << 31)
     }
 
     /// Starts to dial a world rank, and returns the ticket for the connection.

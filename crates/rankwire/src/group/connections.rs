@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use rankwire_proto::group::{GroupId, Matchmaker, PeerId};
 use rankwire_proto::{Cause, Error, Result, SocketType};
@@ -83,10 +82,8 @@ impl Group {
         Ok(self.open()?.lock()?.alarm(self.id))
     }
 
-    /// A socket type that is this group's alone, and the same at each rank's n-th call.
-    pub(crate) fn next_private_type(&self) -> SocketType {
-        let nth = self.private_types.fetch_add(1, Ordering::Relaxed);
-        SocketType((self.id.number() as u32).wrapping_add(nth) | 1 << 31)
+    pub(crate) fn next_private_type(&self) -> Result<SocketType> {
+        Ok(self.open()?.lock()?.next_private_type(self.id))
     }
 }
 

@@ -9,7 +9,7 @@ mod unknown_sizes;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
 use rankwire_proto::error::Party;
@@ -42,8 +42,6 @@ pub struct Group {
     members: Arc<Members>,
     closed: AtomicBool,
     pub(crate) proxies: Mutex<HashMap<u32, Client>>,
-    /// How many private socket types it has given out.
-    private_types: AtomicU32,
 }
 
 impl Group {
@@ -164,7 +162,6 @@ impl Group {
             members,
             closed: AtomicBool::new(false),
             proxies: Mutex::default(),
-            private_types: AtomicU32::new(0),
         })
     }
 

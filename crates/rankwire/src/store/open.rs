@@ -21,7 +21,7 @@ impl Store {
 
     /// Starts [`open`](Self::open).
     pub fn iopen(group: &Group) -> Result<Request<Self>> {
-        let socket_type = group.next_private_type();
+        let socket_type = group.next_private_type()?;
         let mut service = None;
         if group.rank() == 0 {
             let started = service.insert(Service::new(Server::new(group.size()))?.spawn()?);

@@ -212,3 +212,14 @@ fn a_close_fails_if_a_write_is_in_doubt() {
         assert_eq!(store.close(LINGER).map_err(|error| error.cause), expected);
     });
 }
+
+#[test]
+fn each_store_of_a_group_that_has_several_handles_is_new() {
+    job(2, |group| {
+        for _ in 0..3 {
+            let store = Store::open(&group.on_this_host().unwrap()).unwrap();
+            assert!(store.add("opened", 1).unwrap() <= 2);
+            store.close(LINGER).unwrap();
+        }
+    });
+}
