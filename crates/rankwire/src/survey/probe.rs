@@ -6,7 +6,6 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -21,7 +20,7 @@ use crate::Settings;
 /// Answers other hosts' probes until it is dropped.
 pub(super) struct Responder {
     stop: Cancel,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<thread::JoinHandle>,
 }
 
 /// A probe in flight.
@@ -66,7 +65,7 @@ impl Drop for Responder {
         self.stop.set();
         if let Some(thread) = self.thread.take() {
             // A panic there has been printed, and has cost only answers.
-            let _ = thread.join();
+            thread.join();
         }
     }
 }
