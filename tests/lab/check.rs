@@ -105,14 +105,15 @@ fn other_differences_are_listed_as_text_and_secrets_are_not() {
 
 #[test]
 #[ignore = "needs root"]
-fn with_no_key_only_one_host_can_meet() {
+fn with_no_key_and_no_home_only_one_host_can_meet() {
     let hosts = Lab::new().cluster(2);
     let keyless = |hosts| {
         let job = Job::check(hosts, 2, "--root 10.0.0.1:29500 --timeout 1");
-        job.map(|_, program| program.without_env("RANKWIRE_JOB_KEY"))
+        job.map(|_, program| program.without_env("RANKWIRE_JOB_KEY").env("HOME", "/run/absent"))
     };
     keyless(&hosts[..1]).run_ok();
     let ranks = keyless(&hosts).run();
     ranks[0].assert_cause("missing-ranks").assert_mentions("RANKWIRE_JOB_KEY");
     ranks[2].assert_cause("bad-setting").assert_mentions("RANKWIRE_JOB_KEY");
+    ranks[2].assert_mentions("/run/absent/.config/rankwire/key cannot be made");
 }

@@ -133,3 +133,25 @@ fn a_value_cannot_drive_the_terminal() {
         command.env("RANKWIRE_IFNAME", "a\x1b[2J\nerror: b").env("CLICOLOR_FORCE", "1").run();
     assert!(outcome.stderr.contains(r"a\u{1b}[2J\nerror: b"), "{outcome:?}");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn an_altname_names_its_interface() {
+    let host = server();
+    host.ip("link property add dev eth1 altname enp94s0f1np1");
+    for value in ["enp94s0f1np1", "=enp94s0f1np1"] {
+        assert_eq!(selected(&ifaces(&host, value)), ["eth1 10.5.0.1"], "{value}");
+    }
+    assert_eq!(selected(&ifaces(&host, "^enp94s0f1np1")), ["eth0 10.0.0.1"]);
+    ifaces(&host, "enp94").assert_cause("no-interface");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_invisible_character_is_dropped_around_a_name_and_shown_inside_one() {
+    let host = server();
+    for value in ["eth1\u{200b}", "\u{feff}eth1", "wlan0,\u{200b}eth1", "=\u{2060}eth1"] {
+        assert_eq!(selected(&ifaces(&host, value)), ["eth1 10.5.0.1"], "{value:?}");
+    }
+    ifaces(&host, "eth\u{200b}1").assert_cause("no-interface").assert_mentions(r"eth\u{200b}1");
+}

@@ -46,7 +46,7 @@ impl Args {
         config.load()
     }
 
-    /// A launcher's job identity is no use here: the two ends are started apart. With no key set
+    /// The two ends are started apart, perhaps on hosts that share no key file. With no key set
     /// the magic alone admits a caller, who gets nothing but its own four bytes.
     pub(crate) fn credentials(&self, settings: &Settings) -> Result<Credentials> {
         match settings.given(Setting::JobKey) {

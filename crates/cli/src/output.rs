@@ -1,6 +1,7 @@
 //! What a command prints: JSON for programs, tables and colour on a terminal, plain lines in a log.
 
 use std::io::{self, IsTerminal};
+use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use comfy_table::{Attribute, Cell, ContentArrangement, Table, presets};
@@ -10,6 +11,10 @@ use serde_json::{Map, Value, json};
 const GOOD: Style = AnsiColor::Green.on_default().bold();
 const NOTABLE: Style = AnsiColor::Yellow.on_default().bold();
 const BAD: Style = AnsiColor::Red.on_default().bold();
+/// A launcher kills the rest of a job when one rank fails, so those with most to say go first.
+const EXPLAINERS_HEAD_START: Duration = Duration::from_millis(250);
+/// With its frame and padding.
+const NARROWEST_COLUMN: usize = 8;
 
 /// A command says everything both ways, as lines and as fields. Only one of the two is printed.
 #[derive(Default)]
@@ -54,9 +59,19 @@ impl Output {
         self.relayed.extend(objects);
     }
 
-    /// Has people see only the first line of an error, as said by `who`.
-    pub(crate) fn shorten_error(&mut self, who: String) {
-        self.brief = Some(who);
+    /// Call this before `rank` fails with `error` in a log that all `nranks` share.
+    ///
+    /// A verdict that reached everyone is spelt out by the first rank that it does not name, and by
+    /// the rank that saw its cause. The others wait a moment and then take one line, in case neither
+    /// of those two is left to speak.
+    pub(crate) fn share_log(&mut self, error: &Error, rank: u32, nranks: u32) {
+        let first_unnamed = (0..nranks).find(|&rank| !error.ranks.contains(rank));
+        let explains = error.local.rank.is_none_or(|local| local == rank)
+            || first_unnamed.unwrap_or(0) == rank;
+        if !self.json && !explains {
+            self.brief = Some(format!("rank {rank}"));
+            std::thread::sleep(EXPLAINERS_HEAD_START);
+        }
     }
 
     /// Prints a line now, with foreign text escaped.
@@ -82,7 +97,10 @@ impl Output {
         }
         if self.is_terminal() {
             table.load_preset(presets::UTF8_FULL_CONDENSED);
-            table.set_content_arrangement(ContentArrangement::Dynamic);
+            // Open MPI 4 gives its ranks a terminal of width 0. No width that small is worth fitting.
+            if table.width().is_some_and(|width| usize::from(width) >= N * NARROWEST_COLUMN) {
+                table.set_content_arrangement(ContentArrangement::Dynamic);
+            }
         } else {
             table.load_preset(presets::NOTHING);
             table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));

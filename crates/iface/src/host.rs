@@ -21,6 +21,8 @@ pub struct Interface {
     pub index: u32,
     /// Its name.
     pub name: String,
+    /// Its other names, which `ip link` lists as `altname`.
+    pub altnames: Vec<String>,
     /// What the kernel says that it is.
     pub kind: Kind,
     /// Whether it is administratively up.

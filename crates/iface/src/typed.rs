@@ -5,9 +5,17 @@
 #[error("{0}")]
 pub struct ParseError(pub(crate) String);
 
-/// Strips the spaces and quotes, straight or curly, that scripts and copied text leave around a value.
+/// Strips the spaces and quotes, straight or curly, that scripts and copied text leave around a value,
+/// and the invisible characters that come along from web pages and editors.
 pub fn unquote(text: &str) -> &str {
-    text.trim_matches(|c: char| c.is_whitespace() || is_quote(c))
+    text.trim_matches(is_padding)
+}
+
+/// Whether `c` can stand around a value, and never in one.
+fn is_padding(c: char) -> bool {
+    let is_invisible =
+        matches!(c, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}' | '\u{feff}');
+    c.is_whitespace() || is_quote(c) || is_invisible
 }
 
 pub(crate) fn is_quote(c: char) -> bool {

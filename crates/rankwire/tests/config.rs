@@ -49,6 +49,18 @@ fn code_beats_the_environment_which_beats_the_file() {
 }
 
 #[test]
+fn nccls_raw_copy_of_a_line_does_not_beat_the_line() {
+    let home = tempfile::tempdir().unwrap();
+    let file = "NCCL_SOCKET_IFNAME=eth0  # fast\r\nRANKWIRE_TIMEOUT = 120\n";
+    std::fs::write(home.path().join(".nccl.conf"), file).unwrap();
+    let copies = file.lines().map(|line| line.split_once('=').unwrap());
+    let config = Config::isolated(copies.chain([("HOME", home.path().to_str().unwrap())]));
+    let settings = config.load().unwrap();
+    assert_eq!(value(&settings, Setting::Interfaces), "eth0");
+    assert_eq!(settings.timeout(), Some(Duration::from_secs(120)));
+}
+
+#[test]
 fn a_named_file_replaces_the_one_at_home() {
     let settings = with_file("RANKWIRE_TIMEOUT=5", "NCCL_CONF_FILE=/dev/null").unwrap();
     assert_eq!(settings.timeout(), Some(Duration::from_secs(600)));
@@ -91,7 +103,7 @@ fn a_fault_in_a_file_is_reported_with_its_line() {
 fn a_misspelt_name_is_refused_and_a_foreign_one_is_not() {
     assert_refused(config("RANKWIRE_TIMEOTU=1").load(), &["is RANKWIRE_TIMEOUT"]);
     assert_refused(config("RANKWIRE_SOCKET_IFNAME=eth0").load(), &["is RANKWIRE_IFNAME"]);
-    config("RANKWIRE_PORT=tcp://10.0.0.1:80 RANKWIRE_SERVICE_HOST=x RANKWIRE_LIB=y")
+    config("RANKWIRE_PORT=tcp://10.0.0.1:80 RANKWIRE_SERVICE_HOST=x RANKWIRE_LIB=y RANKWIRE_TORCH=1 RANKWIRE_TORCH_AGENTS=z")
         .load()
         .unwrap();
 }
@@ -170,18 +182,29 @@ const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_
 const TORCH: &str =
     "RANK=0 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4 MASTER_ADDR=2001:db8::1 MASTER_PORT=29500";
 
+const TORCHRUN: &str = "TORCHELASTIC_RUN_ID=none";
+
 #[test]
-fn the_innermost_launcher_gives_the_rank() {
-    let mut words = String::new();
-    for (more, launcher, rank) in [
-        (SRUN, Launcher::Slurm, 3),
-        (HYDRA, Launcher::Hydra, 2),
-        (OPEN_MPI, Launcher::OpenMpi, 1),
-        (TORCH, Launcher::Torch, 0),
+fn the_real_launcher_gives_the_rank() {
+    let container = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost";
+    let one_task = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NODELIST=gpu01";
+    let one_process = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1";
+    for (words, launcher, rank) in [
+        (SRUN.into(), Launcher::Slurm, 3),
+        (format!("{SRUN} {HYDRA}"), Launcher::Hydra, 2),
+        (format!("{SRUN} {OPEN_MPI}"), Launcher::OpenMpi, 1),
+        (format!("{SRUN} {TORCH}"), Launcher::Torch, 0),
+        (format!("{one_task} {TORCH}"), Launcher::Torch, 0),
+        (format!("{one_process} {TORCH}"), Launcher::Torch, 0),
+        (format!("{OPEN_MPI} {TORCH} {TORCHRUN}"), Launcher::Torch, 0),
+        (format!("{container} {SRUN}"), Launcher::Slurm, 3),
+        (format!("{container} {HYDRA}"), Launcher::Hydra, 2),
+        (format!("{container} {OPEN_MPI} {SRUN}"), Launcher::OpenMpi, 1),
+        (format!("RANK=1 WORLD_SIZE=8 {OPEN_MPI}"), Launcher::Torch, 1),
     ] {
-        words = format!("{words} {more}");
         let launch = config(&words).load().unwrap().launch().unwrap();
-        assert_eq!((launch.launcher, launch.rank, launch.one_host), (launcher, rank, Some(false)));
+        let expected = (launcher, rank, Some(false));
+        assert_eq!((launch.launcher, launch.rank, launch.one_host), expected, "{words}");
     }
     let launch = |words| config(words).load().unwrap().launch();
     assert_refused(launch("SLURM_PROCID=0 SLURM_JOB_ID=77"), &["SLURM_STEP_NUM_TASKS is not"]);
@@ -189,26 +212,77 @@ fn the_innermost_launcher_gives_the_rank() {
 }
 
 #[test]
-fn the_key_is_the_innermost_identity() {
-    let key = |words: String| config(&words).load().unwrap().job_key().unwrap();
-    let slurm = key(SRUN.into());
+fn launchers_that_disagree_with_nothing_to_choose_by_are_both_named() {
+    for (words, names) in [
+        (format!("RANK=0 WORLD_SIZE=2 {OPEN_MPI}"), [" WORLD_SIZE=2", "SIZE=8 from mpirun"]),
+        (format!("RANK=0 WORLD_SIZE=16 {HYDRA}"), [" WORLD_SIZE=16", "SIZE=8 from mpiexec"]),
+        (format!("RANK=0 WORLD_SIZE=4 {SRUN}"), [" RANK=0", "SLURM_PROCID=3"]),
+        (format!("RANK=0 WORLD_SIZE=1 {TORCHRUN} {OPEN_MPI}"), ["from torchrun", "from mpirun"]),
+        (format!("PMI_RANK=0 PMI_SIZE=1 {SRUN}"), ["from mpiexec", "from srun"]),
+    ] {
+        assert_refused(config(&words).load().unwrap().launch(), &names);
+    }
+}
+
+#[test]
+fn the_key_has_the_identity_that_all_ranks_share() {
+    let home = tempfile::tempdir().unwrap();
+    let key = |words: String, nranks| {
+        meeting(&format!("{words} HOME={}", home.path().display()), nranks).unwrap().key
+    };
+    let step = key(SRUN.into(), 4);
+    assert_eq!(step, key(format!("{SRUN} SLURM_RESTART_COUNT=0"), 4));
+    assert_ne!(step, key(format!("{SRUN} SLURM_RESTART_COUNT=1"), 4));
+    assert_ne!(step, key(SRUN.replace("STEP_ID=0", "STEP_ID=1"), 4));
+
+    // A step with fewer tasks than the job has ranks may be one of several.
+    let in_job = key(format!("{SRUN} {TORCH} {TORCHRUN}"), 8);
+    assert_eq!(in_job, key(format!("{} {TORCH}", SRUN.replace("STEP_ID=0", "STEP_ID=1")), 8));
+    assert_ne!(in_job, key(format!("{} {TORCH}", SRUN.replace("=77", "=78")), 8));
+
+    assert_ne!(in_job, key(format!("{SRUN} {}", TORCH.replace("29500", "29501")), 8));
+
+    let named = key(format!("{SRUN} {TORCH} TORCHELASTIC_RUN_ID=a"), 8);
+    assert_ne!(named, in_job);
     assert_eq!(
-        slurm,
-        key(format!("{SRUN} {TORCH} TORCHELASTIC_RUN_ID=none SLURM_RESTART_COUNT=0"))
+        named,
+        key(format!("{TORCH} TORCHELASTIC_RUN_ID=a TORCHELASTIC_RESTART_COUNT=2"), 8)
     );
-    assert_ne!(slurm, key(format!("{SRUN} SLURM_RESTART_COUNT=1")));
-    let torch = key(format!("{SRUN} {TORCH} TORCHELASTIC_RUN_ID=a"));
-    assert_ne!(slurm, torch);
-    assert_eq!(torch, key(format!("{TORCH} TORCHELASTIC_RUN_ID=a TORCHELASTIC_RESTART_COUNT=2")));
-    assert_ne!(torch, key(format!("{TORCH} TORCHELASTIC_RUN_ID=a RANKWIRE_JOB_KEY=a")));
+}
+
+#[test]
+fn the_first_task_starts_the_root_only_of_the_whole_step() {
+    let words =
+        format!("{SRUN} SLURM_NODEID=0 SLURM_LOCALID=0 MASTER_ADDR=gpu01 RANKWIRE_JOB_KEY=k");
+    let starts =
+        |words: &str, nranks| meeting(words, nranks).unwrap().root.unwrap().is_started_by(1);
+    assert!(starts(&words, 4));
+    assert!(!starts(&words, 2));
+    assert!(!starts(&words.replace("ADDR=gpu01", "ADDR=gpu02"), 4));
+    assert!(!starts(&format!("{words} RANKWIRE_ROOT=gpu01"), 4));
+}
+
+#[test]
+fn ranks_share_their_first_port_whatever_their_keys() {
+    let home = tempfile::tempdir().unwrap();
+    let keys = ["RANKWIRE_JOB_KEY=a".into(), format!("HOME={}", home.path().display())];
+    let mpirun = format!("{OPEN_MPI} PMIX_NAMESPACE=j@1 RANKWIRE_ROOT=node0");
+    for (words, nranks) in [(SRUN, 4), (TORCH, 8), (&mpirun, 8)] {
+        let ports = |key| meeting(&format!("{words} {key}"), nranks).unwrap().root.unwrap().ports;
+        let [given, by_file] = keys.each_ref().map(ports);
+        assert_eq!(given[0], by_file[0], "{words}");
+    }
 }
 
 #[test]
 fn a_port_is_used_as_written_or_else_derived() {
-    let root = |words: &str, nranks| meeting(words, nranks).unwrap().root.unwrap();
+    let root = |words: &str, nranks| {
+        meeting(&format!("{words} RANKWIRE_JOB_KEY=k"), nranks).unwrap().root.unwrap()
+    };
     assert_eq!(root(&format!("{SRUN} NCCL_COMM_ID=node0:31000"), 4).ports, [31000]);
     // `srun --mpi=pmi2` sets PMI's variables too.
-    for words in [SRUN.into(), format!("{SRUN} PMI_RANK=3 PMI_SIZE=4")] {
+    for more in ["", "PMI_RANK=3 PMI_SIZE=4", "MASTER_ADDR=localhost"] {
+        let words = format!("{SRUN} {more}");
         assert_eq!(root(&words, 4).target.to_string(), "gpu01");
     }
     let torch = format!("{TORCH} {SRUN}");
@@ -228,7 +302,7 @@ fn a_job_on_one_host_needs_neither_root_nor_key() {
         assert!(meeting.root.is_none() && meeting.keyless && meeting.advice.is_none());
     }
     let unknown = meeting("RANKWIRE_ROOT=localhost:29500", 2).unwrap();
-    assert!(unknown.root.is_none() && unknown.advice.unwrap().contains("RANKWIRE_JOB_KEY"));
+    assert!(unknown.root.is_none() && unknown.advice.unwrap().contains("means this host"));
 }
 
 #[test]
@@ -251,8 +325,14 @@ fn with_no_key_any_name_for_this_host_is_the_same_place() {
 
 #[test]
 fn a_job_across_hosts_is_told_the_flag_that_it_lacks() {
-    assert_refused(meeting(TORCH, 8), &["no job key", "--rdzv-id"]);
-    assert_refused(meeting(HYDRA, 8), &["-genv RANKWIRE_ROOT ", "-genv RANKWIRE_JOB_KEY "]);
+    assert_refused(
+        meeting(TORCH, 8),
+        &["no job key", "HOME is not set", "export RANKWIRE_JOB_KEY"],
+    );
+    assert_refused(meeting(HYDRA, 8), &["-genv RANKWIRE_ROOT "]);
+    // A value on mpirun's command line would show in `ps`.
+    let rooted = format!("{OPEN_MPI} RANKWIRE_ROOT=node0");
+    assert_refused(meeting(&rooted, 8), &["-x RANKWIRE_JOB_KEY to mpirun"]);
     // The step is that of mpirun's daemons, whose first node is not rank 0's.
     assert_refused(meeting(&format!("{OPEN_MPI} {SRUN}"), 8), &["-x RANKWIRE_ROOT="]);
     assert_refused(meeting("RANKWIRE_ROOT=198.51.100.1:1", 2), &["export RANKWIRE_JOB_KEY"]);

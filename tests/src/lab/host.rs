@@ -187,6 +187,14 @@ impl Host {
         self
     }
 
+    /// Gives it the key file that every such host has, as if they shared a home.
+    #[track_caller]
+    pub fn give_key_file(&self) -> &Host {
+        const PATH: &str = "/run/home/.config/rankwire/key";
+        self.write(PATH, "b71e04c9a35d862f1c9e70d4a8b3f526\n").sh(&format!("chmod 600 {PATH}"));
+        self
+    }
+
     /// Reads a file as this host sees it. Its network's counters are under `/proc/thread-self/net`.
     #[track_caller]
     pub fn read(&self, path: &str) -> String {

@@ -9,11 +9,13 @@ pub struct Slurm {
 
 impl Slurm {
     /// Starts it on hosts that know each other's names, as those of [`Lab::cluster`](crate::Lab::cluster) do.
+    /// As on a real cluster, they then have one key file.
     pub fn start(hosts: &[Host]) -> Slurm {
         for host in hosts {
             host.write("/etc/slurm/slurm.conf", configuration(hosts)).sh("mkdir /run/slurmd");
             // A host has no cgroups. This plugin looks for them only when a setting needs one.
             host.write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n");
+            host.give_key_file();
         }
         let controller = hosts[0].clone();
         let mut daemons =

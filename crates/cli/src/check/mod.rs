@@ -18,8 +18,6 @@ use self::record::Record;
 use crate::output::Output;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-/// A launcher kills the rest of a job when one rank fails, so those with most to say go first.
-const EXPLAINERS_HEAD_START: Duration = Duration::from_millis(250);
 const MOST_LOCAL_RANKS: i64 = 16384;
 
 #[derive(clap::Args)]
@@ -96,9 +94,8 @@ pub(crate) fn run(args: &Args, program: &[OsString], output: &mut Output) -> Res
         }
     };
     rank.check(args, output).inspect_err(|error| {
-        if rank.launcher.is_some() && !output.is_json() && !rank.should_explain(error) {
-            output.shorten_error(format!("rank {}", rank.rank));
-            std::thread::sleep(EXPLAINERS_HEAD_START);
+        if rank.launcher.is_some() {
+            output.share_log(error, rank.rank, rank.nranks);
         }
     })
 }
@@ -151,15 +148,6 @@ impl Rank {
             output.success(report::verdict(group));
         }
         Ok(())
-    }
-
-    /// In a log that all ranks share, a verdict that reached everyone is spelt out by the first
-    /// rank that it does not name, and by the rank that saw its cause. The others take one line,
-    /// in case neither of those two is left to speak.
-    fn should_explain(&self, error: &Error) -> bool {
-        let first_unnamed = (0..self.nranks).find(|&rank| !error.ranks.contains(rank));
-        error.local.rank.is_none_or(|rank| rank == self.rank)
-            || first_unnamed.unwrap_or(0) == self.rank
     }
 }
 

@@ -65,6 +65,8 @@ impl Netlink {
             SockFlag::SOCK_CLOEXEC,
             SockProtocol::NetlinkRoute,
         )?;
+        // If the process has closed its stderr, what it prints must not reach the kernel.
+        let socket = if socket.as_raw_fd() <= 2 { socket.try_clone()? } else { socket };
         Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM) })
     }
 

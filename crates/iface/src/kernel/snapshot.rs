@@ -67,6 +67,11 @@ fn parse_link(body: &[u8]) -> Interface {
     for (kind, value) in attributes(body, LINK_HEADER) {
         match kind {
             libc::IFLA_IFNAME => interface.name = String::from_utf8_lossy(text(value)).into_owned(),
+            libc::IFLA_PROP_LIST => {
+                let names = attributes(value, 0).filter(|(kind, _)| *kind == libc::IFLA_ALT_IFNAME);
+                let names = names.map(|(_, name)| String::from_utf8_lossy(text(name)).into_owned());
+                interface.altnames = names.collect();
+            }
             libc::IFLA_MTU => interface.mtu = u32_at(value, 0),
             libc::IFLA_MASTER => interface.master = Some(u32_at(value, 0)),
             libc::IFLA_LINKINFO => {

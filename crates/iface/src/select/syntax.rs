@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::typed::{ParseError, is_quote};
+use crate::typed::{ParseError, is_quote, unquote};
 use crate::{Address, Interface};
 
 /// Far more than any real value holds. It keeps selection linear in the number of interfaces.
@@ -38,7 +38,7 @@ pub(super) fn parse(value: &str) -> Result<Vec<Term>, ParseError> {
     let (mut all_exclude, mut all_exact) = (false, false);
     // Marks wait here for their name, which may be past a space or a quote.
     let (mut caret, mut equals) = (false, false);
-    for word in words {
+    for word in words.map(unquote) {
         let name = word.trim_start_matches(['^', '=']);
         let marks = &word[..word.len() - name.len()];
         caret |= marks.contains('^');
@@ -57,7 +57,11 @@ pub(super) fn parse(value: &str) -> Result<Vec<Term>, ParseError> {
             }
             Some(_) => {}
         }
-        terms.push(Term::parse(name, caret || all_exclude, equals || (all_exact && !caret))?);
+        terms.push(Term::parse(
+            unquote(name),
+            caret || all_exclude,
+            equals || (all_exact && !caret),
+        )?);
         (caret, equals) = (false, false);
     }
     if caret || equals {
@@ -97,6 +101,8 @@ impl Term {
     /// Whether the term covers the whole of `interface`.
     pub(super) fn matches(&self, interface: &Interface) -> bool {
         self.matches_name(&interface.name)
+            // Only in full: NCCL ignores these, so a prefix such as `en` must not select more here.
+            || interface.altnames.contains(&self.text)
             || interface.rdma_devices.iter().any(|device| {
                 // NCCL_IB_HCA's form, "mlx5_0:1", adds a port.
                 let with_port = self.text.split_once(':').is_some_and(|(name, _)| name == device);
@@ -114,7 +120,9 @@ impl Term {
 
     /// Whether the term is the full name of `interface`.
     pub(super) fn spells_out(&self, interface: &Interface) -> bool {
-        self.text == interface.name || interface.rdma_devices.contains(&self.text)
+        self.text == interface.name
+            || interface.altnames.contains(&self.text)
+            || interface.rdma_devices.contains(&self.text)
     }
 
     pub(super) fn is_name(&self) -> bool {

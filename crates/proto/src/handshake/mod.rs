@@ -70,7 +70,7 @@ impl Credentials {
             return Ok(Self { encrypt: true, ..self });
         }
         Err(Error::new(Cause::BadSetting, "encryption needs a job key that cannot be guessed")
-            .with_note("the key is missing, short, repetitive, or only the launcher's job id")
+            .with_note("the key is missing, short or repetitive")
             .with_advice(
                 "make one with `openssl rand -hex 32`, and give it to every rank as RANKWIRE_JOB_KEY",
             ))

@@ -52,8 +52,8 @@ pub(super) fn explanation(refusal: Refusal) -> (&'static str, &'static str) {
             "give each job its own port, and every rank of one job the same magic",
         ),
         Refusal::Key => (
-            "another job, or an earlier run of this one, uses this address; or RANKWIRE_JOB_KEY differs between ranks",
-            "give each job its own port, and every rank of one job the same RANKWIRE_JOB_KEY",
+            "another job, or an earlier run of this one, uses this address; or the ranks' keys differ, as when hosts share no home",
+            "give each job its own port, and every rank of one job the same key: copy ~/.config/rankwire/key to every host, or set RANKWIRE_JOB_KEY",
         ),
         Refusal::Id => (
             "the address leads to another listener of this job: hosts share it, or NAT redirects it",
@@ -68,7 +68,7 @@ pub(super) fn explanation(refusal: Refusal) -> (&'static str, &'static str) {
             "set RANKWIRE_ENCRYPT on every rank or on none (mpirun passes it on only with -x)",
         ),
         Refusal::User(_) => (
-            "another user's job has the same name on this host",
+            "another user's process has taken this job's name on this host",
             "run all ranks as one user, or give them all the same RANKWIRE_JOB_KEY",
         ),
     }

@@ -9,7 +9,7 @@ use rankwire_iface::{
     Candidate, Family, Host, Needs, Reason, Route, Selection, Target, is_link_local, route,
 };
 use rankwire_proto::{Cause, Error, Result, error::Phase};
-use rankwire_socket::{Cancel, os_error};
+use rankwire_socket::{Cancel, os_error, sparing_stdio, thread};
 
 use super::{Setting, Settings};
 
@@ -237,7 +237,8 @@ pub(super) fn resolve_within(target: &Target, patience: Duration) -> io::Result<
     }
     let (sender, receiver) = mpsc::channel();
     let target = target.clone();
-    std::thread::Builder::new().spawn(move || sender.send(target.resolve()))?;
+    let resolve = move || _ = sender.send(sparing_stdio(|| target.resolve()));
+    thread::spawn("rankwire-name", resolve).map_err(|error| io::Error::other(error.to_string()))?;
     let addresses = receiver.recv_timeout(patience).map_err(|_| io::ErrorKind::TimedOut)??;
     Ok(addresses.iter().map(SocketAddr::ip).collect())
 }

@@ -1,22 +1,18 @@
 //! Where the ranks of a job that has no unique id meet, and under which key.
 
-use std::net::IpAddr;
-use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::path::Path;
 
-use rankwire_iface::{Family, Host, Node, Target, is_link_local, route};
+use rankwire_iface::{Node, Target};
 use rankwire_proto::{Cause, Error, JobKey, Result, error::Phase};
 
-use super::addresses::resolve_within;
-use super::launcher::{STEP_NODES, step_nodes};
-use super::{Given, Launcher, Setting, Settings};
+use super::admission::{Admission, how_to_set_key};
+use super::key_file::{self, Lookup};
+use super::launcher::STEP_NODES;
+use super::root_address::{DERIVED_PORTS, Starter, derive_ports, is_another_host, is_loopback};
+use super::{Given, Launch, Launcher, RootAddress, Setting, Settings};
 
-/// Below Kubernetes' NodePorts and the kernel's ephemeral ports.
-const DERIVED_PORTS: RangeInclusive<u16> = 20000..=29999;
-/// How many of them the root may take, and so how many a dialler tries.
-const DERIVED_COUNT: usize = 4;
-/// A job with no key waits this long to learn whether its root's name is another host's.
-const NAME_PATIENCE: Duration = Duration::from_millis(500);
+const JOIN: &str = "join";
+const STORE: &str = "store";
 
 /// Where and under which key a job meets.
 #[derive(Clone, Debug)]
@@ -24,7 +20,7 @@ const NAME_PATIENCE: Duration = Duration::from_millis(500);
 pub struct Meeting {
     /// The key of this join: the job's, made particular to the join's name.
     pub key: JobKey,
-    /// Where rank 0 listens. `None` if the ranks meet on this host alone, over Unix sockets.
+    /// Where the root listens. `None` if the ranks meet on this host alone, over Unix sockets.
     pub root: Option<RootAddress>,
     /// Tells this join from others that have the same key and ranks on this host. It belongs in the
     /// name of the host's Unix socket.
@@ -33,20 +29,27 @@ pub struct Meeting {
     pub keyless: bool,
     /// What to tell the user if ranks are missing, when they may be on hosts that cannot join.
     pub advice: Option<String>,
+    pub(crate) admission: Admission,
+    /// What to tell the user if ranks' keys differ.
+    key_advice: String,
+    /// With no root, a Unix name that is the same for this job's ranks whatever their keys.
+    pub(crate) public_name: Option<Vec<u8>>,
 }
 
-/// The address of a root that is rank 0's to start.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct RootAddress {
-    /// The host, and the port if one was written.
-    pub target: Target,
-    /// The written port alone, or a few of which the root takes the first that is free.
-    pub ports: Vec<u16>,
-    /// The setting that it came from.
-    pub given: Given,
-    /// The only family that a name may resolve to.
-    pub family: Option<Family>,
+/// What is known of a job before its key is. All of it is public.
+struct Plan<'a> {
+    settings: &'a Settings,
+    /// [`JOIN`] or [`STORE`]. Each has its own key, derived ports and Unix names.
+    purpose: &'static str,
+    launch: Option<Launch>,
+    /// How many ranks the job has, or its launch if that has more.
+    nranks: u32,
+    /// Whether every process of the launch takes part, or may.
+    is_whole_launch: bool,
+    one_host: Option<bool>,
+    root: Option<(Target, &'a Given)>,
+    /// The ports of PyTorch's store and of NCCL's root. They also tell two jobs at one host apart.
+    foreign_ports: Vec<u16>,
 }
 
 impl Settings {
@@ -61,155 +64,276 @@ impl Settings {
         self.given(Setting::JobKey).map(|given| JobKey::from_text(given.value()))
     }
 
-    /// `RANKWIRE_JOB_KEY`, or else the launcher's job identity.
-    pub fn job_key(&self) -> Option<JobKey> {
-        self.given_key().or_else(|| self.job_identity())
+    /// The port of PyTorch's own store, which our listeners keep off.
+    pub(crate) fn master_port(&self) -> Option<u16> {
+        self.sources.environment("MASTER_PORT")?.value().parse().ok()
     }
 
-    /// Where a job of `nranks` meets. It fails if the job is known to span hosts and lacks a root or
-    /// a key, with the flag that its launcher needs.
+    /// Where a job of `nranks` meets. If it may span hosts and has been given no key, this reads the
+    /// user's key file, or makes it. It fails if the job is known to span hosts and lacks a root or a
+    /// key, with the flag that its launcher needs.
     pub fn meeting(&self, nranks: u32) -> Result<Meeting> {
-        self.meeting_for("join", nranks)
+        let mut plan = Plan::new(self, JOIN, nranks);
+        let whole_job = plan.launch.filter(|_| plan.is_whole_launch);
+        plan.one_host = match whole_job {
+            _ if self.one_host || nranks == 1 => Some(true),
+            Some(launch) => launch.one_host,
+            None => None,
+        };
+        // The launcher's name for this host need not resolve, and is not needed.
+        if plan.root.is_none() && plan.one_host != Some(true) {
+            plan.root = self.launchers_root(self.step_nodes(nranks))?;
+        }
+        plan.meeting()
     }
 
     /// Where a store that has no group is served. Its clients need not be any launcher's ranks.
     pub(crate) fn store_meeting(&self) -> Result<Meeting> {
-        self.meeting_for("store", 0)
+        self.store_plan()?.meeting()
     }
 
-    /// Each `purpose` has its own key, and so its own derived ports and Unix names.
-    fn meeting_for(&self, purpose: &str, nranks: u32) -> Result<Meeting> {
-        // A broken launcher variable matters only to callers that take their rank from it.
-        let launch = self.launcher().ok().flatten();
-        let launcher = launch.map(|launch| launch.launcher);
-        let whole_job = launch.filter(|launch| launch.nranks == nranks);
-        let is_one_host = self.one_host || nranks == 1;
-        let one_host = is_one_host.then_some(true).or(whole_job.and_then(|launch| launch.one_host));
+    /// Where a client that has no key and calls the root `localhost` looks for that store.
+    pub(crate) fn store_meeting_at_home(&self) -> Result<Meeting> {
+        Plan { one_host: Some(true), ..self.store_plan()? }.meeting()
+    }
 
-        let root = match (&self.values.root, self.given(Setting::Root)) {
-            (Some(target), Some(given)) => Some((target.clone(), given)),
-            // The launcher's name for this host need not resolve, and is not needed.
-            _ if one_host == Some(true) => None,
-            _ => self.launchers_root(nranks)?,
-        };
-        let job_key = self.job_key();
-        let keyless = job_key.is_none();
-        let is_elsewhere = |(target, _): &(Target, _)| is_another_host(target);
-        let spans_hosts =
-            || one_host.map_or_else(|| root.as_ref().is_some_and(is_elsewhere), |one| !one);
-        let advice = (keyless || root.is_none()).then(|| fix(launcher, root.is_none(), keyless));
-        if let Some(advice) = advice.as_ref().filter(|_| spans_hosts()) {
-            return Err(
-                refusal(root.as_ref().map(|(_, given)| *given), keyless).with_advice(advice)
-            );
+    fn store_plan(&self) -> Result<Plan<'_>> {
+        let mut plan = Plan::new(self, STORE, 0);
+        match &mut plan.root {
+            // A store stays at its port, which NCCL would then find taken.
+            Some((target, given)) if given.name() == "NCCL_COMM_ID" => {
+                plan.foreign_ports.extend(target.port.take());
+            }
+            Some(_) => {}
+            None if self.one_host => {}
+            None => {
+                let spread = plan.launch.filter(|launch| launch.one_host == Some(false));
+                let step = spread.and_then(|launch| self.step_nodes(launch.nranks));
+                plan.root = self.launchers_root(step)?;
+            }
         }
-
-        // Two jobs of one Slurm step, or with no key at all, differ in their store's port.
-        let store_port = self.sources.environment("MASTER_PORT").map_or("", Given::value);
-        let port = root.as_ref().and_then(|(target, _)| target.port).map(|port| port.to_string());
-        let port = port.as_deref().unwrap_or(store_port);
-        let label = match root.as_ref().filter(|_| !keyless).map(|(target, _)| &target.node) {
-            Some(Node::Ip { ip, .. }) => format!("{ip} {port}"),
-            Some(Node::Name(name)) => format!("{name} {port}"),
-            None => port.to_owned(),
-        };
-        // One key in nccl.conf may serve all of a user's jobs. Where one launch is known to hold
-        // every rank, it keeps them apart.
-        let launch_tag = match &root {
-            Some((_, given)) if given.name() == STEP_NODES => self.launch_tag(None),
-            None if one_host == Some(true) && !is_one_host => self.launch_tag(launcher),
-            _ => 0,
-        };
-        let user = || JobKey::from_identity(&format!("user {}", nix::unistd::geteuid()));
-        let key = job_key
-            .unwrap_or_else(user)
-            .derive(format!("{purpose} {launch_tag} {}", self.name).as_bytes());
-        let root = root.filter(|_| !keyless).map(|(target, given)| {
-            let range = self.port_range().unwrap_or(DERIVED_PORTS);
-            let ports =
-                target.port.map_or_else(|| derive_ports(&key, store_port, range), |p| vec![p]);
-            RootAddress { target, ports, given: given.clone(), family: self.family() }
-        });
-        let advice = advice.filter(|_| one_host.is_none()).map(|fix| {
-            format!("only ranks on this host could join; for a job across hosts, {fix}")
-        });
-        Ok(Meeting { key, root, label, keyless, advice })
+        plan.one_host = self.one_host.then_some(true);
+        Ok(plan)
     }
 
-    fn launchers_root(&self, nranks: u32) -> Result<Option<(Target, &Given)>> {
-        let given = self.sources.environment("MASTER_ADDR").or(step_nodes(&self.sources, nranks));
-        let Some(given) = given else { return Ok(None) };
-        let target = Target::parse_host(given.value()).map_err(|why| given.refuse(why))?;
-        Ok(Some((target, given)))
+    fn launchers_root<'a>(
+        &'a self,
+        step: Option<&'a Given>,
+    ) -> Result<Option<(Target, &'a Given)>> {
+        let parse = |given: &'a Given| {
+            let target = Target::parse_host(given.value()).map_err(|why| given.refuse(why))?;
+            Ok::<_, Error>((target, given))
+        };
+        match (self.sources.environment("MASTER_ADDR").map(parse).transpose()?, step) {
+            // A container's default must not hide the nodes that srun names.
+            (Some((master, _)), Some(step)) if is_loopback(&master) => parse(step).map(Some),
+            (None, Some(step)) => parse(step).map(Some),
+            (master, _) => Ok(master),
+        }
     }
 }
 
-impl RootAddress {
-    /// The address, if it is a literal that this host holds in one place.
-    pub(super) fn own_ip(&self) -> Option<IpAddr> {
-        self.target.ip().filter(|&ip| !ip.is_unspecified() && holders(ip) == 1)
+impl Meeting {
+    /// Adds where this process's key is from, and how to give every process the same.
+    pub(crate) fn explain_key(&self, error: Error) -> Error {
+        error.with_note(self.admission.to_string()).with_advice(&self.key_advice)
+    }
+}
+
+impl<'a> Plan<'a> {
+    fn new(settings: &'a Settings, purpose: &'static str, nranks: u32) -> Self {
+        // A broken launcher variable matters only to callers that take their rank from it.
+        let launch = settings.launcher().ok().flatten();
+        Self {
+            settings,
+            purpose,
+            launch,
+            nranks: nranks.max(launch.map_or(0, |launch| launch.nranks)),
+            is_whole_launch: purpose == STORE || launch.is_some_and(|it| it.nranks == nranks),
+            one_host: None,
+            root: settings.values.root.clone().zip(settings.given(Setting::Root)),
+            foreign_ports: Vec::from_iter(settings.master_port()),
+        }
+    }
+
+    fn meeting(&self) -> Result<Meeting> {
+        if self.root.is_none() && self.one_host == Some(false) {
+            let summary = "this job spans hosts, and has no root address";
+            return Err(Error::new(Cause::BadSetting, summary)
+                .with_phase(Phase::Setup)
+                .with_note("none of RANKWIRE_ROOT, NCCL_COMM_ID and MASTER_ADDR is set")
+                .with_advice(self.how_to_set_root()));
+        }
+        let identity = match &self.root {
+            // A store's own port tells it from others, so its clients may come from any launch.
+            Some((Target { port: Some(_), .. }, _)) if self.purpose == STORE => String::new(),
+            _ => self.settings.job_identity(self.launch, self.least_launch()),
+        };
+        let (admission, secret, no_key_file) = self.admission(&identity)?;
+        let keyless = matches!(admission, Admission::SameUser);
+
+        let scope = match admission {
+            // Ranks that are given a key may come from several launches, unless one is known to hold
+            // them all. Then its identity keeps apart two jobs that have one key from nccl.conf.
+            Admission::Given(_) if !self.is_placed_by_launcher() => "",
+            _ => &identity,
+        };
+        let mut key = secret.derive(self.describe(scope).as_bytes());
+        if let Some((Target { port: None, .. }, _)) = self.root {
+            // Two jobs that differ only in MASTER_PORT may still derive one port.
+            key = key.derive(self.port_label().as_bytes());
+        }
+        let root = if keyless { None } else { self.root_address(&identity, &key) };
+        let label = match root.as_ref().map(|root| &root.target.node) {
+            Some(Node::Ip { ip, .. }) => format!("{ip} {}", self.port_label()),
+            Some(Node::Name(name)) => format!("{name} {}", self.port_label()),
+            None => self.port_label(),
+        };
+        let public_name = (root.is_none() && !self.settings.one_host).then(|| {
+            let public = format!("{} {label}", self.describe(&identity));
+            unix_name(&Admission::same_user().1, &public)
+        });
+        let advice = if root.is_none() { self.advice_for_other_hosts(no_key_file) } else { None };
+        let key_advice = self.key_advice(&admission);
+        Ok(Meeting { key, root, label, keyless, advice, admission, key_advice, public_name })
+    }
+
+    /// What admits a process, its secret, and why there is no key file if one was wanted.
+    fn admission(&self, identity: &str) -> Result<(Admission, JobKey, Option<String>)> {
+        let given = Admission::given(self.settings, self.launch, self.least_launch());
+        if let Some((admission, secret)) = given {
+            return Ok((admission, secret, None));
+        }
+        let mut no_key_file = None;
+        if let Some((target, given)) = self.root_for_other_hosts() {
+            let home = self.settings.sources.environment("HOME");
+            match key_file::read_or_create(home.map(|home| Path::new(home.value())))? {
+                Lookup::Found { key, path } => {
+                    return Ok((Admission::KeyFile { path, identity: identity.into() }, key, None));
+                }
+                Lookup::Unavailable(why)
+                    if self.one_host == Some(false) || is_another_host(target) =>
+                {
+                    let summary = "this job spans hosts, and has no job key";
+                    return Err(Error::new(Cause::BadSetting, summary)
+                        .with_phase(Phase::Setup)
+                        .with_note(format!("the root is {given}"))
+                        .with_note(why)
+                        .with_advice(how_to_set_key(self.launcher())));
+                }
+                Lookup::Unavailable(why) => no_key_file = Some(why),
+            }
+        }
+        let (admission, public) = Admission::same_user();
+        Ok((admission, public, no_key_file))
+    }
+
+    /// How many ranks a launch must have to stand for the whole job. With no root, the launch is all
+    /// that tells the job's processes from another's.
+    fn least_launch(&self) -> u32 {
+        if self.root.is_some() { self.nranks.max(2) } else { 0 }
+    }
+
+    /// The root, unless no other host is expected to dial it.
+    fn root_for_other_hosts(&self) -> Option<&(Target, &'a Given)> {
+        let root @ (target, given) = self.root.as_ref()?;
+        let launch_is_local = self.launch.is_some_and(|launch| launch.one_host == Some(true));
+        let is_expected = match self.one_host {
+            Some(true) => false,
+            // The root listens everywhere for a name, and other hosts may have a better one.
+            Some(false) => !is_loopback(target) || target.ip().is_none(),
+            None if self.purpose == STORE && launch_is_local => {
+                given.name() != "MASTER_ADDR" && !is_loopback(target)
+            }
+            None => !is_loopback(target),
+        };
+        is_expected.then_some(root)
+    }
+
+    fn is_placed_by_launcher(&self) -> bool {
+        match &self.root {
+            Some((_, given)) => given.name() == STEP_NODES,
+            None => self.one_host == Some(true) && !self.settings.one_host,
+        }
+    }
+
+    fn root_address(&self, identity: &str, key: &JobKey) -> Option<RootAddress> {
+        let (target, given) = self.root.clone()?;
+        let ports = match target.port {
+            Some(port) => vec![port],
+            None => {
+                let scope = if self.is_placed_by_launcher() { identity } else { "" };
+                let public = JobKey::from_identity(&self.describe(scope));
+                let range = self.settings.port_range().unwrap_or(DERIVED_PORTS);
+                derive_ports(&public, key, &self.foreign_ports, range)
+            }
+        };
+        let starter = self.first_task_at(&target).unwrap_or(Starter::RankZero);
+        let (given, family) = (given.clone(), self.settings.family());
+        Some(RootAddress { target, ports, given, family, starter })
+    }
+
+    /// Slurm need not put rank 0 on the step's first node, which scripts also take for `MASTER_ADDR`.
+    fn first_task_at(&self, root: &Target) -> Option<Starter> {
+        if self.settings.written_root().is_some() || !self.is_whole_launch {
+            return None;
+        }
+        let first_node = Target::parse_host(self.settings.step_nodes(self.nranks)?.value()).ok()?;
+        let launch = self.launch?;
+        let (node, task) = self.settings.place_in_step(launch)?;
+        (first_node.node == root.node).then_some(Starter::FirstTask {
+            node,
+            task,
+            rank: launch.rank,
+        })
+    }
+
+    /// What to do if the job is to span hosts after all, though it has met on this one alone.
+    fn advice_for_other_hosts(&self, no_key_file: Option<String>) -> Option<String> {
+        let fix = match (&self.root, no_key_file) {
+            _ if self.one_host == Some(true) => return None,
+            (None, _) => self.how_to_set_root(),
+            (Some(_), Some(why)) => format!("{} ({why})", how_to_set_key(self.launcher())),
+            (Some((_, given)), None) => {
+                format!("give the real address of rank 0's host, since {given} means this host")
+            }
+        };
+        Some(format!("only ranks on this host could join; for a job across hosts, {fix}"))
+    }
+
+    fn key_advice(&self, admission: &Admission) -> String {
+        let set_key = how_to_set_key(self.launcher());
+        match admission {
+            Admission::KeyFile { path, .. } => format!(
+                "if the hosts share no home, copy {} from one host to all the others; or {set_key}",
+                path.display()
+            ),
+            _ => format!("give each job its own root port or name, and {set_key}"),
+        }
+    }
+
+    fn how_to_set_root(&self) -> String {
+        let launcher = self.launcher().unwrap_or(Launcher::Torch);
+        format!("{}, where HOST is rank 0's", launcher.how_to_pass("RANKWIRE_ROOT", "HOST"))
+    }
+
+    fn launcher(&self) -> Option<Launcher> {
+        self.launch.map(|launch| launch.launcher)
+    }
+
+    fn describe(&self, identity: &str) -> String {
+        format!("{} {identity:?} {}", self.purpose, self.settings.name)
+    }
+
+    fn port_label(&self) -> String {
+        match self.root.as_ref().and_then(|(target, _)| target.port) {
+            Some(port) => format!("{:?}", [port]),
+            None => format!("{:?}", self.foreign_ports),
+        }
     }
 }
 
 /// A Unix name that only holders of `key` can work out.
 pub(crate) fn unix_name(key: &JobKey, label: &str) -> Vec<u8> {
     format!("rankwire/{:032x}", u128::from_le_bytes(key.tag(label.as_bytes()))).into()
-}
-
-/// How often this host has `ip`. Only an fe80:: address can count twice, once for each link.
-fn holders(ip: IpAddr) -> usize {
-    if ip.is_ipv6() && is_link_local(ip) {
-        let interfaces = Host::read().map(|host| host.interfaces).unwrap_or_default();
-        return interfaces.iter().flat_map(|i| &i.addresses).filter(|a| a.ip == ip).count();
-    }
-    usize::from(ip.is_loopback() || ip.is_unspecified() || route(ip).is_ok_and(|route| route.local))
-}
-
-fn is_another_host(target: &Target) -> bool {
-    resolve_within(target, NAME_PATIENCE)
-        .is_ok_and(|ips| ips.into_iter().all(|ip| holders(ip) == 0))
-}
-
-/// Distinct ports that every rank works out alike, and that are never the store's own.
-fn derive_ports(key: &JobKey, store_port: &str, range: RangeInclusive<u16>) -> Vec<u16> {
-    let tag = u128::from_le_bytes(key.tag(format!("root port {store_port}").as_bytes()));
-    let (first, len) = ((tag % range.len() as u128) as usize, range.len());
-    // Ranks' own listeners keep off these ports, so a small range cannot spare many.
-    let count = (len / 4).clamp(1, DERIVED_COUNT);
-    let ports = range.cycle().skip(first).take(len);
-    ports.filter(|&port| len == 1 || store_port.parse() != Ok(port)).take(count).collect()
-}
-
-fn refusal(root: Option<&Given>, keyless: bool) -> Error {
-    let lacks = match (root, keyless) {
-        (None, true) => "no root address and no job key",
-        (None, false) => "no root address",
-        (Some(_), _) => "no job key",
-    };
-    let error = Error::new(Cause::BadSetting, format!("this job spans hosts, and has {lacks}"))
-        .with_phase(Phase::Setup);
-    match root {
-        Some(root) => error.with_note(format!("the root is {root}")).with_note(
-            "neither RANKWIRE_JOB_KEY nor a launcher's job id is set, so anyone could join",
-        ),
-        None => error.with_note("none of RANKWIRE_ROOT, NCCL_COMM_ID and MASTER_ADDR is set"),
-    }
-}
-
-/// The flags that give every rank what the job lacks.
-fn fix(launcher: Option<Launcher>, needs_root: bool, needs_key: bool) -> String {
-    const RANDOM: &str = "$(openssl rand -hex 16)";
-    let root = needs_root.then(|| {
-        let pass = launcher.unwrap_or(Launcher::Torch).how_to_pass("RANKWIRE_ROOT", "HOST");
-        format!("{pass}, where HOST is rank 0's")
-    });
-    let key = needs_key.then(|| match launcher {
-        Some(Launcher::Torch) => format!(
-            "add --rdzv-id=NAME to torchrun, or export RANKWIRE_JOB_KEY, the same on every host \
-             (make one with {RANDOM})"
-        ),
-        Some(launcher) => launcher.how_to_pass("RANKWIRE_JOB_KEY", RANDOM),
-        None => format!("export RANKWIRE_JOB_KEY, the same on every host (make one with {RANDOM})"),
-    });
-    root.into_iter().chain(key).collect::<Vec<_>>().join(", and ")
 }

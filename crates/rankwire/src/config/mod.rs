@@ -4,8 +4,11 @@
 //! every value, and gives [`Settings`], which answer what a join needs to know.
 
 mod addresses;
+mod admission;
+mod key_file;
 mod launcher;
 mod meeting;
+mod root_address;
 mod settings;
 mod sockets;
 mod standalone;
@@ -22,9 +25,13 @@ use rankwire_socket::settings::{Environment, Sources, unknown, values};
 pub use rankwire_socket::settings::{Given, Setting, Source};
 
 pub use self::addresses::Addresses;
+pub(crate) use self::admission::Admission;
+pub(crate) use self::launcher::STEP_NODES;
 pub use self::launcher::{Launch, Launcher};
+pub use self::meeting::Meeting;
 pub(crate) use self::meeting::unix_name;
-pub use self::meeting::{Meeting, RootAddress};
+pub use self::root_address::RootAddress;
+pub(crate) use self::root_address::is_loopback;
 pub use self::settings::Settings;
 
 /// What code says about a job. Whatever it leaves out comes from the environment, then

@@ -10,6 +10,7 @@ use rankwire_proto::{Error, Result};
 use rankwire_socket::{Cancel, SocketSettings};
 
 use super::{Config, Given, Setting, Sources, values};
+use rankwire_socket::settings::Environment;
 
 /// What an agreed variable that is not set shows as.
 const UNSET: &str = "(unset)";
@@ -21,6 +22,8 @@ pub struct Settings {
     pub(super) values: Values,
     pub(super) name: String,
     pub(super) one_host: bool,
+    /// Whether the variables are not the process's own, so that its ancestors say nothing of them.
+    pub(super) is_isolated: bool,
     agreed: Vec<(String, String)>,
     cancel: Option<Cancel>,
 }
@@ -62,6 +65,7 @@ impl Settings {
             values,
             name: config.name.clone(),
             one_host: config.one_host,
+            is_isolated: matches!(config.environment, Environment::Isolated(_)),
             agreed: agreed.into_iter().collect(),
             cancel: config.cancel.clone(),
         })

@@ -13,14 +13,14 @@ const RETRY: Duration = Duration::from_millis(2);
 /// A leader refuses dials between its bind and its listen, and drops them as it closes the name. A
 /// holder that does so for this long is no rank. Giving up too soon would count one host as two.
 const REFUSING_HOLDER: Duration = Duration::from_secs(2);
-/// The same for a holder that says nothing, which may be a rank that is stopped for a while.
-const SILENT_HOLDER: Duration = Duration::from_secs(30);
+/// The same for a holder whose queue is full, so that the kernel does not tell whose it is.
+const FULL_HOLDER: Duration = Duration::from_secs(5);
 
 pub(super) struct Election {
     /// Counts the names that strangers hold.
     counter: u32,
     dial: Option<Dial>,
-    /// When to try the name again or, during a dial, to give it up.
+    /// When to try the name again or, during a dial, to look at its holder.
     due: Instant,
     refused_since: Option<Instant>,
 }
@@ -56,6 +56,7 @@ impl Core {
             {
                 self.election = None;
                 self.listeners.add_host_name(listener, &self.poller)?;
+                self.listeners.claim_public_name(&self.venue, me, &self.poller)?;
                 match self.venue.root {
                     RootPlace::Nowhere => self.node.lead_alone(),
                     _ => self.node.lead(),
@@ -63,15 +64,23 @@ impl Core {
                 self.open_desk();
                 return Ok(());
             }
-            let options = self.venue.dial_options(SocketType::BOOTSTRAP, me, None);
-            let dial =
-                Dial::new([Target::unix(&name)], &DialOptions { retry: Retry::Never, ..options });
+            let options = DialOptions {
+                retry: Retry::Never,
+                same_user: !self.venue.may_have_other_users(),
+                ..self.venue.dial_options(SocketType::BOOTSTRAP, me, None)
+            };
+            let dial = Dial::new([Target::unix(&name)], &options);
             election.dial.insert(dial).register(&self.poller, Key::Election.into())?;
-            election.due = now + SILENT_HOLDER;
+            election.due = now + FULL_HOLDER;
         }
         let Some(dial) = &mut election.dial else { return Ok(()) };
         match dial.advance(event, now) {
-            Ok(None) if election.due <= now => election.next_name(now),
+            // A holder that says nothing may be a leader that is stopped, for however long. A root
+            // would take a second leader for a second host. With no root, that join just fails.
+            Ok(None) if election.due <= now => match self.venue.root {
+                RootPlace::Nowhere if !dial.awaits_reply() => election.next_name(now),
+                _ => election.due = now + FULL_HOLDER,
+            },
             Ok(None) => {}
             Ok(Some(mut connection)) => {
                 self.election = None;
@@ -83,7 +92,10 @@ impl Core {
                 }
             }
             Err(error) => match error.cause {
-                Cause::WrongJob => election.next_name(now),
+                Cause::WrongJob => {
+                    election.next_name(now);
+                    self.journal.finding(error.with_note("this job's ranks meet at another name"));
+                }
                 Cause::FdsExhausted | Cause::WrongVersion | Cause::System => return Err(error),
                 cause => {
                     let refused = matches!(cause, Cause::Refused | Cause::NotAPeer);

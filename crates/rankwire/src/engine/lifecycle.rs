@@ -47,7 +47,9 @@ impl Engine {
             Arc::new(Self { state, changed: Condvar::new(), poller, waker, settings, generation });
 
         let mut locked = engine.lock()?;
-        if let (RootPlace::Fixed(address), 0) = (&locked.venue.root, rank) {
+        if let RootPlace::Fixed(address) = &locked.venue.root
+            && address.is_started_by(rank)
+        {
             let weak = Arc::downgrade(&engine);
             let root =
                 Root::start(&engine.settings, address, &locked.venue.credentials, move |error| {

@@ -27,6 +27,9 @@ pub(super) struct Listeners {
     open: Slab<Listener>,
     /// The name that this host's ranks meet at, while we lead a join.
     host_name: Option<usize>,
+    /// The name that we hold meanwhile for ranks whose keys differ.
+    public_name: Option<usize>,
+    is_public_name_taken: bool,
     unix: usize,
     tcp: Option<usize>,
     device: Option<usize>,
@@ -47,11 +50,10 @@ impl Listeners {
         listeners.unix =
             listeners.add(Listener::bind_unix(&venue.rank_name(me), &options)?, poller)?;
         if let Some(bind) = venue.bind() {
-            listeners.tcp = Some(listeners.add(Listener::bind(&bind, &options)?, poller)?);
+            listeners.tcp = Some(listeners.add(venue.listen(&bind, &options)?, poller)?);
         }
         // Callers fall back on the plain listener, so this one may be missing.
-        if let Some(Ok(listener)) = venue.device_bind().map(|bind| Listener::bind(&bind, &options))
-        {
+        if let Some(Ok(listener)) = venue.device_bind().map(|bind| venue.listen(&bind, &options)) {
             listeners.device = Some(listeners.add(listener, poller)?);
         }
         Ok(listeners)
@@ -68,7 +70,31 @@ impl Listeners {
         Ok(())
     }
 
+    /// Ranks whose keys differ race for different host names, so each key has its leader. With no
+    /// root to refuse one of them, it is this name that shows them to each other.
+    pub(super) fn claim_public_name(
+        &mut self,
+        venue: &Venue,
+        me: PeerId,
+        poller: &Poller,
+    ) -> Result<()> {
+        let Some(name) = venue.public_name() else { return Ok(()) };
+        match Listener::try_bind_unix(name, &venue.listen_options(me))? {
+            Some(listener) => self.public_name = Some(self.add(listener, poller)?),
+            None => self.is_public_name_taken = true,
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_public_name_taken(&self) -> bool {
+        self.is_public_name_taken
+    }
+
     pub(super) fn close_host_name(&mut self, now: Instant) {
+        // The next join's leader looks at this name as soon as it has the host's.
+        if let Some(index) = self.public_name.take() {
+            self.open.remove(index);
+        }
         let strangers = self.host_name.take().and_then(|index| self.open.remove(index).close());
         self.strangers = strangers.map(|strangers| (now + AFTER_THE_JOIN, strangers));
     }
@@ -211,7 +237,7 @@ impl Core {
             && moves.last().is_none_or(|last| self.now - last.1 >= MOVE_EVERY)
         {
             let options = self.venue.listen_options(self.node.contact().id);
-            let opened = Listener::bind(&self.venue.bind()?, &options);
+            let opened = self.venue.listen(&self.venue.bind()?, &options);
             if let Ok(index) =
                 opened.and_then(|listener| self.listeners.add(listener, &self.poller))
             {

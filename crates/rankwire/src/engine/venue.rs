@@ -7,11 +7,14 @@ use rankwire_proto::error::Phase;
 use rankwire_proto::group::{Contact, PeerId};
 use rankwire_proto::{Cause, Error, JobKey, Result, SocketType};
 use rankwire_socket::{
-    ANY_ID, Bind, Connection, Credentials, DialOptions, ListenOptions, Port, Target,
+    ANY_ID, Bind, Connection, Credentials, DialOptions, ListenOptions, Listener, Port, Target,
 };
 
-use crate::config::{Addresses, RootAddress, Setting, unix_name};
+use crate::config::{Addresses, Admission, Meeting, RootAddress, Setting, is_loopback, unix_name};
 use crate::{Settings, UniqueId};
+
+pub(super) const MEANS_THIS_HOST: &str =
+    "the root's address means this host, so ranks on other hosts need its real one";
 
 pub(super) struct Venue {
     pub settings: Settings,
@@ -20,9 +23,8 @@ pub(super) struct Venue {
     /// What to tell the user if ranks are missing.
     pub advice: Option<String>,
     key: JobKey,
-    /// Tells this join from others under the same key.
-    label: String,
-    same_user: bool,
+    /// `None` if the join has a unique id.
+    meeting: Option<Meeting>,
     /// Worked out up front only where a setting can make it fail or differ between ranks.
     addresses: Option<Addresses>,
 }
@@ -32,27 +34,24 @@ pub(super) enum RootPlace {
     Nowhere,
     /// The root of a unique id, which is running already.
     Running(Vec<SocketAddr>),
-    /// Rank 0 starts it there.
+    /// One of the ranks starts it there.
     Fixed(Box<RootAddress>),
 }
 
 impl Venue {
     pub(super) fn new(settings: Settings, id: Option<&UniqueId>, nranks: u32) -> Result<Self> {
-        let (key, root, label, same_user, advice) = match id
-            .map(UniqueId::endpoint)
-            .transpose()?
-            .flatten()
-        {
-            Some(endpoint) => {
-                (endpoint.key, RootPlace::Running(endpoint.addresses), String::new(), false, None)
-            }
+        let (key, root, meeting) = match id.map(UniqueId::endpoint).transpose()?.flatten() {
+            Some(endpoint) => (endpoint.key, RootPlace::Running(endpoint.addresses), None),
             None => {
-                let meeting = settings.meeting(nranks)?;
-                let root =
-                    meeting.root.map_or(RootPlace::Nowhere, |root| RootPlace::Fixed(root.into()));
-                (meeting.key, root, meeting.label, meeting.keyless, meeting.advice)
+                let mut meeting = settings.meeting(nranks)?;
+                let root = match meeting.root.take() {
+                    Some(root) => RootPlace::Fixed(root.into()),
+                    None => RootPlace::Nowhere,
+                };
+                (meeting.key.clone(), root, Some(meeting))
             }
         };
+        let advice = meeting.as_ref().and_then(|meeting| meeting.advice.clone());
         let has_root = !matches!(root, RootPlace::Nowhere);
         let credentials = settings.meeting_credentials(key.clone(), has_root)?;
         let chosen = [Setting::Interfaces, Setting::Advertise, Setting::Family];
@@ -64,12 +63,35 @@ impl Venue {
             // Which address reaches the root is not known yet, and it may be needed as a last resort.
             addresses.only = None;
         }
-        Ok(Self { settings, root, credentials, advice, key, label, same_user, addresses })
+        Ok(Self { settings, root, credentials, advice, key, meeting, addresses })
     }
 
     /// The Unix name that the ranks of this host race for.
     pub(super) fn host_name(&self, counter: u32) -> Vec<u8> {
-        unix_name(&self.key, &format!("host {counter} {}", self.label))
+        let label = self.meeting.as_ref().map_or("", |meeting| &meeting.label);
+        unix_name(&self.key, &format!("host {counter} {label}"))
+    }
+
+    /// The Unix name at which two leaders of a job with no root find out that their keys differ.
+    pub(super) fn public_name(&self) -> Option<&[u8]> {
+        self.meeting.as_ref()?.public_name.as_deref()
+    }
+
+    /// Whether the job's key is one that its user can hand to another.
+    pub(super) fn may_have_other_users(&self) -> bool {
+        self.meeting.as_ref().is_none_or(|meeting| matches!(meeting.admission, Admission::Given(_)))
+    }
+
+    /// Adds where this rank's key is from, and how to give all ranks the same.
+    pub(super) fn explain_key(&self, error: Error) -> Error {
+        match &self.meeting {
+            Some(meeting) => meeting.explain_key(error),
+            None => error,
+        }
+    }
+
+    fn is_keyless(&self) -> bool {
+        self.meeting.as_ref().is_some_and(|meeting| meeting.keyless)
     }
 
     /// The Unix name that one rank listens on.
@@ -85,7 +107,7 @@ impl Venue {
     /// The options of a listener for links and for any service's connections.
     pub(super) fn listen_options(&self, me: PeerId) -> ListenOptions {
         let options = self.settings.listen_options(self.credentials.clone(), SocketType::BOOTSTRAP);
-        ListenOptions { types: Vec::new(), id: me.into(), same_user: self.same_user, ..options }
+        ListenOptions { types: Vec::new(), id: me.into(), same_user: self.is_keyless(), ..options }
     }
 
     /// The options of a dial to `wanted`, or to whoever is there.
@@ -98,7 +120,7 @@ impl Venue {
         DialOptions {
             caller: me.into(),
             wanted: wanted.map_or(ANY_ID, u64::from),
-            same_user: self.same_user,
+            same_user: self.is_keyless(),
             ..self.settings.dial_options(self.credentials.clone(), kind)
         }
     }
@@ -121,14 +143,28 @@ impl Venue {
         self.bind().and(self.addresses.as_ref())?.device_bind(self.port())
     }
 
-    /// A rank on one of the root's ports would keep the root out, or be taken for it.
+    /// A rank on one of the root's ports would keep the root out, or be taken for it. On
+    /// `MASTER_PORT`, it would keep out the store that PyTorch is about to start.
     fn port(&self) -> Port {
+        let mut reserved = Vec::from_iter(self.settings.master_port());
         match (self.settings.port(), &self.root) {
             (Port::Range(range), RootPlace::Fixed(root)) => {
-                Port::RangeExcept(range, root.ports.clone())
+                reserved.extend(&root.ports);
+                Port::RangeExcept(range, reserved)
             }
+            (Port::Range(range), _) => Port::RangeExcept(range, reserved),
             (port, _) => port,
         }
+    }
+
+    /// Opens a listener for other hosts.
+    pub(super) fn listen(&self, bind: &Bind, options: &ListenOptions) -> Result<Listener> {
+        let listener = Listener::bind(bind, options)?;
+        // The kernel may draw `MASTER_PORT`, and cannot draw it again while we hold it.
+        if Some(listener.port()) == self.settings.master_port() {
+            return Listener::bind(bind, options);
+        }
+        Ok(listener)
     }
 
     /// Whether traffic on `interface` obeys the setting, though that is not its first choice.
@@ -173,7 +209,7 @@ impl Venue {
         }
     }
 
-    /// What else a dial to the root can try, on rank 0's host. A name that has no address is a
+    /// What else a dial to the root can try, on the root's own host. A name that has no address is a
     /// fault to report, unless it is just this host's own.
     pub(super) fn root_targets_at_home(&self, own_name: &str, cause: Option<Cause>) -> Vec<Target> {
         let RootPlace::Fixed(root) = &self.root else { return Vec::new() };
@@ -205,10 +241,17 @@ impl Venue {
                     .with_advice(ADVICE)
             }
             (Some(_), _) => error,
+            (None, RootPlace::Fixed(root)) if root.target.ip().is_none() => {
+                // Debian gives a host's own name a loopback address.
+                let is_resolved_home = error.peer.address.as_ref().is_some_and(is_home);
+                if is_loopback(&root.target) || is_resolved_home {
+                    error.with_note(MEANS_THIS_HOST)
+                } else {
+                    error
+                }
+            }
             _ if roots.is_empty() || !roots.iter().all(is_home) => error,
-            (None, RootPlace::Fixed(_)) => error.with_note(
-                "that address means this host, so a root on another host needs its real one",
-            ),
+            (None, RootPlace::Fixed(_)) => error.with_note(MEANS_THIS_HOST),
             (None, _) => error
                 .with_note(
                     "the id's maker had selected only loopback, so the id works on its host alone",

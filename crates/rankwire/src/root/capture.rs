@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
 use rankwire_proto::{Cause, Error};
-use rankwire_socket::{Deadline, Listener, Waker};
+use rankwire_socket::{Deadline, Listener, Waker, sparing_stdio};
 
 use crate::config::{RootAddress, Setting};
 use crate::{Settings, iface, thread};
@@ -86,7 +86,8 @@ fn resolve(target: iface::Target, waker: Waker) -> State {
     }
     let (sender, receiver) = channel();
     let started = thread::spawn("rankwire-name", move || {
-        let ips = target.resolve().unwrap_or_default().into_iter().map(|address| address.ip());
+        let addresses = sparing_stdio(|| target.resolve()).unwrap_or_default();
+        let ips = addresses.into_iter().map(|address| address.ip());
         // The root may have ended.
         let _ = sender.send(ips.filter(is_own).collect());
         waker.wake();

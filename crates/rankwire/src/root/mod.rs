@@ -32,7 +32,7 @@ const HOLDER_PATIENCE: Duration = Duration::from_millis(300);
 /// How often a named join asks whether the address is free yet.
 const TURN_CHECK: Duration = Duration::from_millis(20);
 
-/// A root that rank 0's join has started. Dropping it stops the root.
+/// A root that a rank's join has started. Dropping it stops the root.
 pub(crate) struct Root {
     stop: Arc<Mutex<Option<Stop>>>,
     waker: Waker,
@@ -89,13 +89,6 @@ fn listen_options(settings: &Settings, credentials: Credentials, rank: u32) -> L
     ListenOptions { id, ..settings.listen_options(credentials, SocketType::BOOTSTRAP) }
 }
 
-impl RootAddress {
-    /// A line of evidence for any failure that involves this address.
-    pub(crate) fn note(&self) -> String {
-        format!("ranks meet at the root, which rank 0 starts at {}", self.given)
-    }
-}
-
 impl Root {
     /// Starts the root at its address. Gives `None` if this job's root is there already: two
     /// processes then claim rank 0, and the join will name both.
@@ -141,7 +134,8 @@ fn take_address(
     address: &RootAddress,
     credentials: &Credentials,
 ) -> Result<Option<Listener>> {
-    let (bind, options) = (address.bind(), listen_options(settings, credentials.clone(), 0));
+    let bind = address.bind();
+    let options = listen_options(settings, credentials.clone(), address.starters_rank());
     let deadline = settings.deadline();
     let mut may_wait = settings.is_named();
     loop {

@@ -3,9 +3,9 @@
 use rankwire_iface::Node;
 use rankwire_proto::error::{Party, Phase};
 use rankwire_proxy::ClientOptions;
-use rankwire_socket::{Credentials, Dial, DialOptions, ListenOptions, Listener, Target};
+use rankwire_socket::{Credentials, Dial, DialOptions, ListenOptions, Listener, Retry, Target};
 
-use crate::config::{Meeting, RootAddress, Setting, unix_name};
+use crate::config::{Admission, Meeting, RootAddress, STEP_NODES, unix_name};
 use crate::{Cause, Error, Result, Settings, SocketType};
 
 pub(super) struct Address {
@@ -28,18 +28,45 @@ impl Address {
         let options = self.settings.listen_options(self.credentials.clone(), SocketType::PROXY);
         let options = ListenOptions { same_user: self.meeting.keyless, ..options };
         let root = self.meeting.root.as_ref();
+        if let Some(root) = root
+            && root.given.name() == STEP_NODES
+            && root.is_here() == Some(false)
+        {
+            let why = format!("a store's clients dial {}, and this is another node", root.target);
+            return Err(root.given.refuse(why).with_advice(
+                "serve it where SLURM_NODEID is 0, or set RANKWIRE_ROOT to this host",
+            ));
+        }
         let ports = root.filter(|root| root.target.port.is_none()).map(|root| &root.ports);
         let lock = ports.map(|ports| unix_name(&self.meeting.key, &format!("ports {ports:?}")));
         let unix = [self.unix_name()].into_iter().chain(lock).map(|name| {
             Listener::try_bind_unix(&name, &options)?.ok_or_else(|| {
                 Error::new(Cause::PortInUse, "a process on this host serves that store already")
                     .with_phase(Phase::Listen)
+                    .with_note(format!(
+                        "`ss -xlp` shows who holds @{}; if it is another user, set RANKWIRE_JOB_KEY",
+                        name.escape_ascii()
+                    ))
                     .with_advice(
                         "serve it once and connect from the others, or give this one a name",
                     )
             })
         });
-        unix.chain(root.iter().map(|root| Listener::bind(&root.bind(), &options))).collect()
+        let tcp = root.iter().map(|root| Listener::bind(&root.bind(), &options));
+        let mut listeners = unix.chain(tcp).collect::<Result<Vec<_>>>()?;
+        listeners.extend(self.listen_for_same_user()?);
+        Ok(listeners)
+    }
+
+    /// Clients that call this host `localhost` read no key file.
+    fn listen_for_same_user(&self) -> Result<Option<Listener>> {
+        if !matches!(self.meeting.admission, Admission::KeyFile { .. }) {
+            return Ok(None);
+        }
+        let Meeting { key, label, .. } = self.settings.store_meeting_at_home()?;
+        let name = unix_name(&key, &label);
+        let options = self.settings.listen_options(Credentials::keyed(key), SocketType::PROXY);
+        Listener::try_bind_unix(&name, &ListenOptions { same_user: true, ..options })
     }
 
     /// On the server's own host, the root may be a NAT's address or a name that does not resolve.
@@ -69,27 +96,25 @@ impl Address {
             return error;
         }
         let root = self.meeting.root.as_ref();
-        let key = match self.settings.given(Setting::JobKey) {
-            Some(given) => format!("the key is {given}"),
-            None if self.meeting.keyless => "there is no key, so only this host was tried".into(),
-            None => "the key is the launcher's job id, which other launches do not have".into(),
-        };
         error.evidence.notes.extend(root.map(|root| format!("the root is {}", root.given)));
-        let has_port = self.settings.written_root().is_some_and(|root| root.port.is_some());
+        if error.cause == Cause::WrongJob && root.is_some() {
+            return self.meeting.explain_key(error);
+        }
+        let has_port = root.is_some_and(|root| root.target.port.is_some());
         let alike = if has_port { "root, key and name" } else { "root, key, name and MASTER_PORT" };
         error
-            .with_note(key)
+            .with_note(self.meeting.admission.to_string())
             .with_likely(format!("no process serves a store with the same {alike}"))
-            .with_advice(
-                "read the server's log; across hosts it needs this key too, or it opens no port",
-            )
+            .with_advice(self.meeting.advice.as_deref().unwrap_or("read the server's log"))
     }
 
     /// A dial that tries the Unix name when `targets` have failed or had their head start.
     fn dial_after(&self, targets: impl IntoIterator<Item = Target>) -> Dial {
         let options = self.settings.dial_options(self.credentials.clone(), SocketType::PROXY);
         let targets = targets.into_iter().chain([Target::unix(&self.unix_name())]);
-        Dial::new(targets, &DialOptions { same_user: self.meeting.keyless, ..options })
+        // NCCL's retry count is for a listener that exists, and the server may start much later.
+        let retry = Retry::UntilDeadline;
+        Dial::new(targets, &DialOptions { same_user: self.meeting.keyless, retry, ..options })
     }
 
     fn unix_name(&self) -> Vec<u8> {

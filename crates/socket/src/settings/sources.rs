@@ -175,12 +175,28 @@ impl Sources {
 
     fn read_file(&mut self, path: &Path, named: bool) -> Result<()> {
         match conf_file::read(path) {
-            Ok(bytes) => self.files.push(conf_file::parse(&bytes, path)?),
+            Ok(bytes) => {
+                let definitions = conf_file::parse(&bytes, path)?;
+                self.drop_nccls_copies(&bytes, &definitions);
+                self.files.push(definitions);
+            }
             Err(error) if !named && error.kind() == std::io::ErrorKind::NotFound => {}
             // NCCL carries on without the file, and a job that runs there must run here.
             Err(error) => self.unread.push(format!("{} was not read: {error}", path.display())),
         }
         Ok(())
+    }
+
+    /// NCCL copies each line of the file into the environment, with any comment, and any spaces
+    /// before the `=`. Such a copy must not beat the line as we read it.
+    fn drop_nccls_copies(&mut self, file: &[u8], definitions: &[Given]) {
+        for line in String::from_utf8_lossy(file).lines() {
+            let Some((name, value)) = line.split_once('=') else { continue };
+            let is_copy = |given: &Given| given.name == name && given.value == unquote(value);
+            if self.environment.iter().any(is_copy) && !definitions.iter().any(is_copy) {
+                self.environment.retain(|given| !is_copy(given));
+            }
+        }
     }
 
     /// Refuses a misspelt name. Gives warnings of whatever else was meant to count and does not.
@@ -202,7 +218,11 @@ impl Sources {
     /// The value that wins for `setting`, under any of its names.
     pub fn setting(&self, setting: Setting) -> Option<&Given> {
         let in_layer = |layer| setting.names().iter().find_map(|name| find(layer, name));
-        self.code.get(&setting).or_else(|| self.layers().find_map(in_layer))
+        match self.code.get(&setting) {
+            // An empty value from code hides the other sources.
+            Some(given) => Some(given).filter(|given| !given.value.is_empty()),
+            None => self.layers().find_map(in_layer),
+        }
     }
 
     /// The value that wins for one variable.

@@ -6,8 +6,9 @@ use rankwire_proto::judge::NODE_PORTS;
 use rankwire_proto::{Cause, Error};
 
 use super::Dialling;
+use crate::config::is_loopback;
 use crate::engine::Core;
-use crate::engine::venue::RootPlace;
+use crate::engine::venue::{MEANS_THIS_HOST, RootPlace};
 use crate::iface;
 
 const REFUSALS_SHOWN: usize = 3;
@@ -49,18 +50,19 @@ impl Core {
 
     fn explain_root(&self, mut error: Error) -> Error {
         error.peer.host = None;
-        let RootPlace::Fixed(_) = &self.venue.root else {
+        let RootPlace::Fixed(root) = &self.venue.root else {
             let error = error.with_note("its address is from the unique id");
             return match error.cause {
                 Cause::Refused => error.with_likely("the process that made the id has exited, or the id was used before: each is good for one join"),
                 _ => error,
             };
         };
-        let error = self.locate_root(error);
+        let (error, starter) = (self.locate_root(error), root.starter());
         match error.cause {
             Cause::Refused => error
-                .with_likely("rank 0 has not started, has exited, or runs on another host; or a firewall answers with resets")
-                .with_advice("read rank 0's own output, and check that this address is its host's"),
+                .with_likely(format!("{starter} has not started, has exited, or runs on another host; or a firewall answers with resets"))
+                .with_advice(format!("read {starter}'s own output, and check that this address is its host's")),
+            Cause::WrongJob => self.venue.explain_key(error),
             _ => error,
         }
     }
@@ -74,9 +76,10 @@ impl Core {
             .filter(|_| error.peer.rank.is_none())
             .map(|it| it.ip()));
         let is_foreign = |ip: &_| iface::route(*ip).is_ok_and(|route| !route.local);
-        match ip.filter(|_| self.node.contact().id.rank == 0).filter(is_foreign) {
+        match ip.filter(|_| root.is_started_by(self.node.contact().id.rank)).filter(is_foreign) {
             Some(ip) => error.with_note(format!(
-                "{ip} is not an address of rank 0's host, so it works only if NAT leads it here"
+                "{ip} is not an address of {}'s host, so it works only if NAT leads it here",
+                root.starter()
             )),
             None => error,
         }
@@ -87,7 +90,22 @@ impl Core {
         if error.cause != Cause::MissingRanks {
             return error;
         }
+        if self.listeners.is_public_name_taken() {
+            error.cause = Cause::WrongJob;
+            let error = error
+                .with_note("this host had ranks with the same launch and name, and another key")
+                .with_likely("RANKWIRE_JOB_KEY differs between ranks, or those were another job's");
+            return self.venue.explain_key(error);
+        }
         error = self.locate_root(error);
+        if let RootPlace::Fixed(root) = &self.venue.root
+            && is_loopback(&root.target)
+        {
+            error = error.with_note(MEANS_THIS_HOST);
+        }
+        if self.journal.findings().iter().any(|finding| finding.cause == Cause::WrongJob) {
+            error = self.venue.explain_key(error);
+        }
         if let RootPlace::Fixed(root) = &self.venue.root
             && root.target.port.is_some_and(|port| NODE_PORTS.contains(&port))
         {

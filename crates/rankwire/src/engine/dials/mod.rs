@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use rankwire_proto::group::{self, Answer, Contact, GroupId, LinkId, Machine};
 use rankwire_proto::{Cause, Error, Result, SocketType};
-use rankwire_socket::{Connection, Dial, Event, ListenerReport, Target};
+use rankwire_socket::{Connection, Dial, Event, ListenerReport, Retry, Target};
 
 use super::core::{Core, Key};
+use super::venue::RootPlace;
 use crate::Link;
 
 /// How often a dial that has not connected is diagnosed, and its rank asked about it.
@@ -100,11 +101,15 @@ impl Core {
                 (self.venue.remote_targets(&peer), Some(peer))
             }
         };
-        let options = self.venue.dial_options(
+        let mut options = self.venue.dial_options(
             kind,
             self.node.contact().id,
             peer.as_ref().map(|peer| peer.id),
         );
+        if peer.is_none() && matches!(self.venue.root, RootPlace::Fixed(_)) {
+            // NCCL's retry count is for a listener that exists. This one's rank may start much later.
+            options.retry = Retry::UntilDeadline;
+        }
         let mut dial = Dial::new(targets, &options);
         let registered = dial.register(&self.poller, Key::from(purpose).into());
         let (started, next_check) = (self.now, self.now + CHECK_EVERY);
@@ -260,6 +265,7 @@ impl Core {
     }
 
     fn try_root_at_home(&self, dial: &mut Dial) {
+        let RootPlace::Fixed(root) = &self.venue.root else { return };
         let me = self.node.contact();
         let is_rank_zero = |link: &Link| link.peer == Some(0) && link.addresses.is_none();
         let cause = dial.cause(self.now);
@@ -268,7 +274,8 @@ impl Core {
             cause == Some(Cause::Refused)
                 && dial.evidence(self.now).paths.iter().all(|path| path.gateway.is_none())
         };
-        if (me.id.rank == 0 || self.links().iter().any(is_rank_zero)) && !is_next_door() {
+        let has_rank_zero = || me.id.rank == 0 || self.links().iter().any(is_rank_zero);
+        if root.is_here().unwrap_or_else(has_rank_zero) && !is_next_door() {
             let targets = self.venue.root_targets_at_home(&me.host, cause);
             targets.into_iter().for_each(|target| dial.add_target(target));
         }
