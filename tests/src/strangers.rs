@@ -12,7 +12,7 @@ use crate::{Host, wait_until};
 const PATIENCE: Duration = Duration::from_secs(5);
 const HTTP: &[u8] = b"GET /metrics HTTP/1.1\r\nHost: node\r\n\r\n";
 const TLS: &[u8] = b"\x16\x03\x01\x02\x00\x01\x00\x01\xfc\x03\x03 the start of a client's hello";
-const HELLO: &[u8] = b"rankwire\x01\0\0\0RKW?\x01\0";
+const HELLO: &[u8] = b"rankwire\x01\0\0\0RKW?\x02\0";
 
 /// Where something on a host listens.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
