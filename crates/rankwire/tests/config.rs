@@ -61,6 +61,25 @@ fn nccls_raw_copy_of_a_line_does_not_beat_the_line() {
 }
 
 #[test]
+fn an_empty_value_in_code_hides_every_other_source() {
+    let home = tempfile::tempdir().unwrap();
+    for &setting in Setting::ALL {
+        for name in setting.names() {
+            std::fs::write(home.path().join(".nccl.conf"), format!("{name}=[file")).unwrap();
+            let around = config(&format!("HOME={} {name}=[environment", home.path().display()));
+            let mut by_name = around.clone();
+            by_name.set(name, "").unwrap();
+            for config in [by_name, around.with(setting, "")] {
+                let settings = config.load().unwrap();
+                assert!(settings.given(setting).is_none() && settings.written_root().is_none());
+            }
+        }
+    }
+    let flagged = config("RANKWIRE_TIMEOUT=5").with_flag(Setting::Timeout, "--timeout", "");
+    assert_eq!(flagged.load().unwrap().timeout(), Some(Duration::from_secs(5)));
+}
+
+#[test]
 fn a_named_file_replaces_the_one_at_home() {
     let settings = with_file("RANKWIRE_TIMEOUT=5", "NCCL_CONF_FILE=/dev/null").unwrap();
     assert_eq!(settings.timeout(), Some(Duration::from_secs(600)));

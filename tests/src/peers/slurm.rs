@@ -18,8 +18,9 @@ impl Slurm {
             host.give_key_file();
         }
         let controller = hosts[0].clone();
-        let mut daemons =
-            vec![program("sbin/slurmctld-wlm").words("-D -i").on(&controller).spawn()];
+        // It crashes after a job with `-m arbitrary`, and must leave no core file in the checkout.
+        let slurmctld = program("sbin/slurmctld-wlm").words("-D -i").under("prlimit --core=0");
+        let mut daemons = vec![slurmctld.on(&controller).spawn()];
         daemons[0].wait_for_line("Running as primary controller");
         let slurmd =
             program("sbin/slurmd-wlm").words("-D -d").arg(path("slurm", "usr/sbin/slurmstepd-wlm"));

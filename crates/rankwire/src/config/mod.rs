@@ -136,20 +136,24 @@ impl Config {
         self.with(Setting::Encrypt, encrypt)
     }
 
-    /// Any setting, as the text that its variable would hold.
+    /// Any setting, as the text that its variable would hold. An empty value hides the other
+    /// sources, so that the setting has its default.
     #[must_use]
     pub fn with(self, setting: Setting, value: impl fmt::Display) -> Self {
         self.with_given(setting, Given::new(setting.name(), &value.to_string(), Source::Code))
     }
 
     /// As [`with`](Self::with), for a value from a command's `flag`, which messages then name.
+    /// An empty one is left out, as when a script passes a shell variable that is not set.
     #[must_use]
     pub fn with_flag(self, setting: Setting, flag: &str, value: &str) -> Self {
-        self.with_given(setting, Given::new(flag, value, Source::CommandLine))
+        let given = Given::new(flag, value, Source::CommandLine);
+        if given.value().is_empty() { self } else { self.with_given(setting, given) }
     }
 
     /// Sets a setting by the name of its variable, such as `NCCL_SOCKET_IFNAME`. An empty value
-    /// unsets it. A wrong name or value is refused at once, and changes nothing.
+    /// unsets it, whatever the other sources say. A wrong name or value is refused at once, and
+    /// changes nothing.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let setting = Setting::from_name(name).ok_or_else(|| unknown(name, &Source::Code))?;
         let given = Given::new(name, value, Source::Code);
@@ -207,10 +211,7 @@ impl Config {
     }
 
     fn with_given(mut self, setting: Setting, given: Given) -> Self {
-        match given.value() {
-            "" => self.given.remove(&setting),
-            _ => self.given.insert(setting, given.secret_if(setting == Setting::JobKey)),
-        };
+        self.given.insert(setting, given.secret_if(setting == Setting::JobKey));
         self
     }
 }
