@@ -4,7 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use rankwire::{Config, Group, UniqueId};
-use rankwire_tests::{Host, Job, Lab, Outcome};
+use rankwire_tests::bad_networks::BadNetwork;
+use rankwire_tests::{Host, Job, Lab, Outcome, wait_until};
 
 /// The interface and source address of each TCP link of these ranks, without repeats.
 pub(crate) fn paths(ranks: &[Outcome]) -> Vec<String> {
@@ -356,5 +357,21 @@ fn named_joins_that_overlap_at_one_address_take_turns() {
     thread::sleep(Duration::from_secs(1));
     for ranks in [[join("a", 1), join("b", 1)], roots] {
         assert_eq!(ranks.map(|rank| rank.join().unwrap()), [Ok(*b"aa"), Ok(*b"bb")]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_roots_name_may_mean_another_network_on_its_own_host() {
+    for network in BadNetwork::ALL {
+        let hosts = network.build(&Lab::new());
+        let job = Job::check(&hosts, 1, "--root node0:29400 --timeout 20");
+        // The first host to register is the one that the other has to dial.
+        let first = job.ranks[0].spawn();
+        wait_until("rank 0 has dialled its root", || {
+            !hosts[0].sh("ss -Htn state established 'dport = 29400'").is_empty()
+        });
+        job.ranks[1].run().assert_ok();
+        first.wait().assert_ok();
     }
 }

@@ -22,9 +22,14 @@ fn assert_told(outcome: &Outcome, texts: &[&str]) {
     assert!(texts.iter().all(|text| outcome.stderr.contains(text)), "{outcome:?}");
 }
 
-/// Two hosts with one key file, and a stand-in for ssh that enters the second with a bare environment.
 fn two_hosts() -> Vec<Host> {
     let hosts = Lab::new().cluster(2);
+    add_remote_shell(&hosts);
+    hosts
+}
+
+/// Gives two hosts one key file, and a stand-in for ssh that enters the second with a bare environment.
+pub(crate) fn add_remote_shell(hosts: &[Host]) {
     // The lab ends this process, which is there to be entered.
     let anchor = hosts[1].sh("setsid sleep 1000 >/dev/null 2>&1 & echo $!");
     let script = format!(
@@ -32,10 +37,9 @@ fn two_hosts() -> Vec<Host> {
          exec nsenter -n -m -u -t {} env -i PATH=\"$PATH\" HOME=\"$HOME\" sh -c \"$*\"\n",
         anchor.trim()
     );
-    for host in &hosts {
+    for host in hosts {
         host.write("/etc/remote-shell", &script).give_key_file().sh("chmod +x /etc/remote-shell");
     }
-    hosts
 }
 
 const OPEN_MPI_AGENTS: [&str; 2] = ["--mca plm_rsh_agent", "--prtemca plm_ssh_agent"];

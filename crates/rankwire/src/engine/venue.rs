@@ -196,6 +196,13 @@ impl Venue {
         // The address that reached the root is known to work, unless the root is on this host.
         let source = Some(local.ip()).filter(|&ip| !ip.is_loopback() && !is_link_local(ip));
         match (source, roots.len()) {
+            // On the root's own host, its name may mean another network than it does elsewhere.
+            (Some(source), 0) if source == root.ip() => {
+                let named: Vec<_> = [source].into_iter().chain(other_family(source)).collect();
+                let mut others = self.settings.addresses(&[])?.advertised;
+                others.retain(|ip| !named.contains(ip));
+                Ok([named, others].concat())
+            }
             // Other hosts may have resolved the name in the other family.
             (Some(source), 0) => Ok([source].into_iter().chain(other_family(source)).collect()),
             (Some(source), 1) => Ok(vec![source]),
