@@ -10,8 +10,8 @@ type Parsed<T> = Result<T, String>;
 /// About 30 years. A longer wait is for ever, and adding this to a clock cannot overflow.
 const LONGEST_WAIT: f64 = 1e9;
 
-/// Decimal or hexadecimal, as in NCCL.
-pub(super) fn integer<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
+/// An integer as NCCL reads it: decimal, or hexadecimal with 0x.
+pub fn integer<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
     let number = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
         Some(hex) => u64::from_str_radix(hex, 16),
         None if text.starts_with('0') && text.parse().is_ok_and(|n: u64| n > 7) => {
