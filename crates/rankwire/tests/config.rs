@@ -255,14 +255,17 @@ fn the_key_has_the_identity_that_all_ranks_share() {
     assert_ne!(step, key(SRUN.replace("STEP_ID=0", "STEP_ID=1"), 4));
 
     // A step with fewer tasks than the job has ranks may be one of several.
-    let in_job = key(format!("{SRUN} {TORCH} {TORCHRUN}"), 8);
+    let in_job = key(format!("{SRUN} {TORCH}"), 8);
     assert_eq!(in_job, key(format!("{} {TORCH}", SRUN.replace("STEP_ID=0", "STEP_ID=1")), 8));
     assert_ne!(in_job, key(format!("{} {TORCH}", SRUN.replace("=77", "=78")), 8));
 
     assert_ne!(in_job, key(format!("{SRUN} {}", TORCH.replace("29500", "29501")), 8));
 
     let named = key(format!("{SRUN} {TORCH} TORCHELASTIC_RUN_ID=a"), 8);
-    assert_ne!(named, in_job);
+    let unnamed = key(format!("{SRUN} {TORCH} {TORCHRUN}"), 8);
+    assert_ne!(named, unnamed);
+    // A batch script may run one node's torchrun itself, and the others by srun.
+    assert_eq!(unnamed, key(format!("{TORCH} {TORCHRUN}"), 8));
     assert_eq!(
         named,
         key(format!("{TORCH} TORCHELASTIC_RUN_ID=a TORCHELASTIC_RESTART_COUNT=2"), 8)

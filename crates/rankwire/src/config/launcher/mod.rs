@@ -172,10 +172,11 @@ impl Settings {
 
     fn launch_identity(&self, launcher: Launcher) -> Option<String> {
         match launcher {
-            // TORCHELASTIC_RESTART_COUNT differs between nodes, so it stays out.
+            // An id of `none` will do: the agents hold MASTER_PORT, which tells their job from others,
+            // and they may come from several Slurm jobs. TORCHELASTIC_RESTART_COUNT differs between
+            // nodes, so it stays out.
             Launcher::Torch => {
-                let id = self.launcher_value("TORCHELASTIC_RUN_ID").filter(|&id| id != "none")?;
-                Some(format!("torchrun {id}"))
+                Some(format!("torchrun {}", self.launcher_value("TORCHELASTIC_RUN_ID")?))
             }
             Launcher::OpenMpi => Some(format!("mpirun {}", self.launcher_value("PMIX_NAMESPACE")?)),
             Launcher::Hydra if self.is_isolated => None,
