@@ -202,3 +202,13 @@ fn a_rank_leaves_master_port_to_pytorch() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_key_file_is_strong_enough_to_encrypt() {
+    let hosts = two_hosts_with_one_key();
+    let words = |rank| format!("{} RANKWIRE_ENCRYPT=1 RANKWIRE_LOG=info", torch(rank, "node0"));
+    for rank in run_all([0, 1].map(|rank| launched(&hosts[rank], &words(rank)))) {
+        assert!(rank.assert_ok().stderr.contains(", encrypted"), "{rank:?}");
+    }
+}
