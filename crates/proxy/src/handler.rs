@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::os::fd::OwnedFd;
 
 use bytes::Bytes;
+use rankwire_proto::Error;
 use rankwire_proto::proxy::Request;
 
 use crate::service::{Control, Mail};
@@ -27,6 +28,12 @@ pub trait Handler {
     /// not be polled again, and its [`Responder`] now does nothing.
     fn withdraw(&mut self, state: &mut Self::State, id: u64) {
         let _ = (state, id);
+    }
+
+    /// Learns that a post was refused before [`call`](Self::call) could see it, as when there is no
+    /// memory for it. Its sender is not told.
+    fn post_refused(&mut self, state: &mut Self::State, op: Op, error: Error) {
+        let _ = (state, op, error);
     }
 
     /// Ends a connection, and with it any unfinished calls. It runs exactly once for every init

@@ -1,8 +1,11 @@
 //! The client's end of a socket: calls out, and answers in, in any order.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use foldhash::HashMap;
 
+use super::backlog::Backlog;
 use super::wire::violation;
 use super::{Decoder, Handle, Header, Kind, Op, Outbox, Refusal};
 use crate::Result;
@@ -30,6 +33,7 @@ pub struct Caller<F> {
     pub outbox: Outbox<F>,
     last_id: u64,
     calls: HashMap<u64, Slot<F>>,
+    backlog: Backlog,
     farewell: Option<Refusal>,
 }
 
@@ -45,12 +49,21 @@ enum Slot<F> {
 
 impl<F> Default for Caller<F> {
     fn default() -> Self {
-        let (decoder, outbox) = Default::default();
-        Self { decoder, outbox, last_id: 0, calls: HashMap::default(), farewell: None }
+        let (decoder, outbox, backlog) = Default::default();
+        Self { decoder, outbox, last_id: 0, calls: HashMap::default(), backlog, farewell: None }
     }
 }
 
 impl<F> Caller<F> {
+    /// Checks that there is memory for one more call or post, of `len` bytes.
+    pub fn make_room(&mut self, len: usize, is_post: bool) -> Result<(), Refusal> {
+        if is_post {
+            return self.backlog.admit(0, self.outbox.weight(), len);
+        }
+        self.calls.try_reserve(1).map_err(|_| Refusal::of_memory(len))?;
+        self.backlog.admit(self.calls.len(), self.outbox.weight(), len)
+    }
+
     /// Queues a call that has passed [`Refusal::check_size`], and gives its id.
     pub fn call(&mut self, handle: Handle, op: Op, bytes: &[u8], fds: Vec<F>) -> u64 {
         let header = self.next_header(Kind::Call, handle, op);
@@ -126,9 +139,8 @@ impl<F> Caller<F> {
         while let Some(frame) = self.decoder.decode(&mut input)? {
             let Header { kind, id, handle, .. } = frame.header;
             let answer = match (kind, frame.body) {
-                (Kind::Reply, body) => {
-                    body.map(|(bytes, fds)| Reply { handle, bytes: bytes.into_owned(), fds })
-                }
+                (Kind::Reply, body) => body
+                    .and_then(|(bytes, fds)| Ok(Reply { handle, bytes: self.keep(bytes)?, fds })),
                 (Kind::Refusal, Ok((bytes, _))) => Err(Refusal::decode(&bytes)?),
                 (Kind::Goodbye, Ok((bytes, _))) => {
                     self.farewell = Some(Refusal::decode(&bytes)?);
@@ -146,6 +158,11 @@ impl<F> Caller<F> {
             }
         }
         Ok(())
+    }
+
+    fn keep(&mut self, bytes: Cow<[u8]>) -> Result<Vec<u8>, Refusal> {
+        self.backlog.admit(self.calls.len(), 0, bytes.len())?;
+        Ok(bytes.into_owned())
     }
 
     fn discard(&mut self, answer: Answer<F>, opens: bool) {

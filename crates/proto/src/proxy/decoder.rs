@@ -7,7 +7,7 @@ use bytes::BufMut;
 
 use super::wire::violation;
 use super::{HEADER_LEN, Header, Refusal};
-use crate::{Cause, Result};
+use crate::{Cause, Result, memory};
 
 /// A payload with this much still to come is read in place.
 const LONG: usize = 16 << 10;
@@ -66,12 +66,14 @@ impl<F> Decoder<F> {
     pub fn room(&mut self) -> Option<impl BufMut + '_> {
         let State::Payload { header, bytes } = &mut self.state else { return None };
         let left = header.len as usize - bytes.len();
-        (left >= LONG).then(|| {
-            if bytes.len() == bytes.capacity() {
-                bytes.reserve_exact(left.min(LONG.max(3 * bytes.len())));
-            }
-            bytes.limit(left)
-        })
+        if left < LONG {
+            return None;
+        }
+        if bytes.len() == bytes.capacity() {
+            // If this fails, the bytes come by way of `decode`, which refuses the frame.
+            bytes.try_reserve_exact(left.min(LONG.max(3 * bytes.len()))).ok()?;
+        }
+        Some(bytes.limit(left))
     }
 
     /// The next frame. It gives `None` only once `input` is used up.
@@ -100,8 +102,14 @@ impl<F> Decoder<F> {
                     self.state = State::Payload { header, bytes };
                 }
                 State::Payload { header, bytes } => {
-                    bytes.extend_from_slice(take(input, header.len as usize - bytes.len()));
-                    if bytes.len() < header.len as usize {
+                    let (len, left) = (header.len as usize, header.len as usize - bytes.len());
+                    if memory::reserve(bytes, left.min(input.len())).is_err() {
+                        let (header, refusal) = (*header, Refusal::of_memory(len));
+                        self.state = State::Refused { header, left };
+                        return Ok(Some(Frame { header, body: Err(refusal) }));
+                    }
+                    bytes.extend_from_slice(take(input, left));
+                    if bytes.len() < len {
                         return Ok(None);
                     }
                     let (header, payload) = (*header, std::mem::take(bytes));

@@ -3,6 +3,7 @@
 //! A [`Caller`] sends calls and a [`Session`] answers each exactly once. Both are generic over what
 //! a descriptor is, so that they run without a kernel.
 
+mod backlog;
 mod caller;
 mod decoder;
 mod outbox;
@@ -13,7 +14,7 @@ mod wire;
 
 pub use self::caller::{Answer, Caller, Reply};
 pub use self::decoder::Decoder;
-pub use self::outbox::Outbox;
+pub use self::outbox::{Outbox, SHARE_FROM};
 pub use self::session::{Host, Outcome, Reason, Request, Session};
 pub use self::wire::{HEADER_LEN, Handle, Header, Kind, Op, Refusal};
 

@@ -7,7 +7,9 @@ use bytes::{Buf, Bytes};
 use super::{Header, weight};
 
 /// A shorter payload is copied, so that many frames go out as one piece.
-const SHARE_FROM: usize = 8 << 10;
+pub const SHARE_FROM: usize = 8 << 10;
+/// A backlog is kept in pieces of about this size, so that it never needs one large allocation.
+const PIECE: usize = 64 << 10;
 /// The most memory that an empty outbox keeps.
 const KEEP: usize = 1 << 10;
 
@@ -89,6 +91,9 @@ impl<F> Outbox<F> {
 
     fn push_header(&mut self, header: Header, len: usize, fds: Vec<F>) {
         let header = Header { len: len as u32, fds: fds.len() as u8, ..header }.encode();
+        if self.tail.len() >= PIECE {
+            self.seal(Vec::new());
+        }
         if fds.is_empty() {
             return self.tail.extend_from_slice(&header);
         }

@@ -11,7 +11,7 @@ use crate::{Cause, Error, Result};
 /// The length of a frame's header.
 pub const HEADER_LEN: usize = size_of::<Packed>();
 /// The text of a refusal is cut to this many bytes.
-const MAX_TEXT: usize = 4096;
+pub(super) const MAX_TEXT: usize = 4096;
 
 /// What a call asks for. The named ones have NCCL's numbers; a library may use any other.
 ///
@@ -177,6 +177,12 @@ impl Refusal {
             return Ok(());
         };
         Err(Self::new(Cause::LimitExceeded, text))
+    }
+
+    /// For a message of `len` bytes that this process has no memory to keep.
+    pub fn of_memory(len: usize) -> Self {
+        let text = format!("a process has no memory left for a message of {len} bytes");
+        Self::new(Cause::LimitExceeded, text)
     }
 
     /// For descriptors on a socket that cannot carry them.

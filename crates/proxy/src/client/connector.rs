@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rankwire_proto::clock::AwakeClock;
 use rankwire_socket::{Connection, Deadline, Dial, Error, Result};
 
 /// Makes the socket of a [`Client`](super::Client), while its first calls wait.
@@ -18,14 +19,19 @@ pub(super) struct TimedDial {
     pub(super) dial: Dial,
     pub(super) timeout: Duration,
     /// The dial starts with the first call.
-    pub(super) limit: Option<Deadline>,
+    pub(super) started: Option<(AwakeClock, Instant)>,
 }
 
 impl Connector for TimedDial {
     fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
-        let limit = self.limit.get_or_insert_with(|| Deadline::after(self.timeout));
-        match self.dial.progress_unflushed(deadline)? {
-            None if limit.has_passed(Instant::now()) => Err(self.diagnosis()),
+        let now = Instant::now();
+        let (clock, started) = self.started.get_or_insert((AwakeClock::new(now), now));
+        let slice = deadline.instant().map(|at| at.saturating_duration_since(now));
+        let wakes = slice.and_then(|slice| clock.advance(now, || None).checked_add(slice));
+        let connection = self.dial.progress_unflushed(deadline)?;
+        let waited = clock.advance(Instant::now(), || wakes) - *started;
+        match connection {
+            None if waited >= self.timeout => Err(self.diagnosis()),
             connection => Ok(connection),
         }
     }

@@ -12,8 +12,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use rankwire_proto::error::Party;
-use rankwire_proto::proxy::Refusal;
+use rankwire_proto::memory;
+use rankwire_proto::proxy::{Refusal, SHARE_FROM};
 use rankwire_socket::sync::MutexGuard;
 use rankwire_socket::{Cancel, Cause, Connection, Dial, Error, Result, os_error};
 
@@ -90,7 +92,7 @@ impl Client {
 
     /// A client that dials on first use.
     pub fn dial(dial: Dial, options: ClientOptions) -> Result<Self> {
-        Self::with_connector(TimedDial { dial, timeout: options.timeout, limit: None }, options)
+        Self::with_connector(TimedDial { dial, timeout: options.timeout, started: None }, options)
     }
 
     /// A client that gets its socket from `connector` on first use.
@@ -131,10 +133,11 @@ impl Client {
 
     /// Starts [`post`](Self::post), and sends what the socket takes now.
     pub fn start_post(&self, request: Request) -> Result<Sending> {
-        let (mut state, fds) = self.admit(&request)?;
+        let shared = self.shared_bytes(&request)?;
+        let (mut state, fds) = self.admit(&request, true)?;
         let (handle, op) = (request.handle, request.label.op);
-        match request.shared {
-            Some(bytes) => state.caller.post_shared(handle, op, bytes.clone(), fds),
+        match shared {
+            Some(bytes) => state.caller.post_shared(handle, op, bytes, fds),
             None => state.caller.post(handle, op, request.bytes, fds),
         }
         self.0.send(&mut state);
@@ -181,10 +184,11 @@ impl Client {
     }
 
     fn begin(&self, request: Request, send_from: usize) -> Result<Pending> {
-        let (mut state, fds) = self.admit(&request)?;
+        let shared = self.shared_bytes(&request)?;
+        let (mut state, fds) = self.admit(&request, false)?;
         let (handle, op) = (request.handle, request.label.op);
-        let id = match request.shared {
-            Some(bytes) => state.caller.call_shared(handle, op, bytes.clone(), fds),
+        let id = match shared {
+            Some(bytes) => state.caller.call_shared(handle, op, bytes, fds),
             None => state.caller.call(handle, op, request.bytes, fds),
         };
         if state.caller.outbox.weight() >= send_from {
@@ -197,11 +201,26 @@ impl Client {
         Wait::new(request.label, request.timeout.unwrap_or(self.0.options.timeout), request.warns)
     }
 
+    /// Checks a request's size, and gives its bytes in memory of their own unless they are few.
+    fn shared_bytes(&self, request: &Request) -> Result<Option<Bytes>> {
+        let (options, label) = (&self.0.options, request.label);
+        let size = Refusal::check_size(request.bytes.len(), request.fds.len());
+        size.map_err(|refusal| options.refused(label, &refusal))?;
+        if request.shared.is_some() || request.bytes.len() < SHARE_FROM {
+            return Ok(request.shared.cloned());
+        }
+        let copy = memory::copy_of(request.bytes).map_err(|error| options.blame(label, error))?;
+        Ok(Some(copy.into()))
+    }
+
     /// Checks that a request can be sent, and copies its descriptors.
-    fn admit(&self, request: &Request) -> Result<(MutexGuard<'_, State>, Vec<OwnedFd>)> {
+    fn admit(
+        &self,
+        request: &Request,
+        is_post: bool,
+    ) -> Result<(MutexGuard<'_, State>, Vec<OwnedFd>)> {
         let (options, label) = (&self.0.options, request.label);
         let refused = |refusal| options.refused(label, &refusal);
-        Refusal::check_size(request.bytes.len(), request.fds.len()).map_err(refused)?;
         let mut state = self.0.lock()?;
         if !request.fds.is_empty() {
             // Only the socket can tell whether descriptors pass.
@@ -219,6 +238,7 @@ impl Client {
             let text = format!("the service has not read over {MAX_UNSENT} bytes of earlier calls");
             return Err(refused(Refusal::new(Cause::LimitExceeded, text)));
         }
+        state.caller.make_room(request.bytes.len(), is_post).map_err(refused)?;
         let fds = request.fds.iter().map(BorrowedFd::try_clone_to_owned).collect::<Result<_, _>>();
         Ok((
             state,
@@ -287,6 +307,11 @@ impl Pending {
                 Err(error)
             }
         }
+    }
+
+    /// How long ago the call was started, less any time that the process was suspended in its waits.
+    pub fn waited(&mut self) -> Duration {
+        self.wait.waited()
     }
 
     /// Asks the service to give the call up. It is still answered: with `cancelled` if the handler

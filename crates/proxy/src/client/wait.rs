@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rankwire_proto::clock::{AwakeClock, tick};
 use rankwire_proto::error::{Party, Phase};
 use rankwire_proto::judge::seconds;
 use rankwire_proto::proxy::Refusal;
@@ -18,6 +19,8 @@ const FIRST_WARNING: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(super) struct Wait {
     pub(super) label: Label,
+    clock: AwakeClock,
+    /// On that clock.
     started: Instant,
     timeout: Duration,
     /// These two count from `started`.
@@ -29,7 +32,17 @@ impl Wait {
     pub(super) fn new(label: Label, timeout: Duration, warns: bool) -> Self {
         let started = Instant::now();
         let next_warning = if warns { FIRST_WARNING } else { Duration::MAX };
-        Self { label, started, timeout, next_check: LINK_CHECK_EVERY, next_warning }
+        let clock = AwakeClock::new(started);
+        Self { label, clock, started, timeout, next_check: LINK_CHECK_EVERY, next_warning }
+    }
+
+    pub(super) fn waited(&mut self) -> Duration {
+        self.waited_by(None)
+    }
+
+    /// `wake` is how far into the wait the last sleep was to end.
+    fn waited_by(&mut self, wake: Option<Duration>) -> Duration {
+        self.clock.advance(Instant::now(), || Some(self.started + wake?)) - self.started
     }
 
     /// Drives the link until `outcome` gives something, or gives `None` after `patience`.
@@ -40,7 +53,7 @@ impl Wait {
         patience: Duration,
         mut outcome: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<Option<T>> {
-        let (options, mut until) = (&link.options, None);
+        let (options, mut until, mut last_wake) = (&link.options, None, None);
         if !state.caller.outbox.is_empty() {
             link.send(state);
         }
@@ -50,7 +63,7 @@ impl Wait {
             }
             options.check(self.label, state)?;
             options.cancel.as_ref().map_or(Ok(()), Cancel::check)?;
-            let waited = self.started.elapsed();
+            let waited = self.waited_by(last_wake);
             // A dial that has the same time limit is about to say more than this wait could.
             let is_dialling = matches!(state.socket, Socket::Dialling(_));
             let defers = is_dialling && self.timeout >= options.timeout;
@@ -66,13 +79,15 @@ impl Wait {
                 self.watch(link, state, waited);
             }
             let wake = self.next_check.min(timeout).min(until.unwrap_or_default());
+            let wake = wake.min(waited + tick(Some(self.timeout)));
             link.drive(state, wake.saturating_sub(waited));
+            last_wake = Some(wake);
         }
     }
 
     fn watch(&mut self, link: &Link, state: &mut MutexGuard<State>, waited: Duration) {
         self.next_check = waited + LINK_CHECK_EVERY;
-        state.check_link(self.started + waited, self.started);
+        state.check_link(Instant::now(), self.clock.to_real(self.started));
         link.send(state);
         if waited >= self.next_warning {
             self.next_warning = waited * 3;
@@ -81,7 +96,7 @@ impl Wait {
     }
 
     fn stalled(&self, options: &ClientOptions, state: &mut State) -> Error {
-        let waited = self.started.elapsed();
+        let (waited, since) = (self.clock.now() - self.started, self.clock.to_real(self.started));
         let summary = format!("no answer in {}", seconds(waited));
         let mut error = match &mut state.socket {
             Socket::Failed(error) => error.clone(),
@@ -89,7 +104,7 @@ impl Wait {
             Socket::Dialling(None) => {
                 Error::new(Cause::NoAnswer, summary).with_note("the dial is still under way")
             }
-            Socket::Open(connection) => match connection.check_link(Instant::now(), self.started) {
+            Socket::Open(connection) => match connection.check_link(Instant::now(), since) {
                 Err(error) => error,
                 Ok(health) if health.unanswered => {
                     let silent_for = seconds(health.silent_for);

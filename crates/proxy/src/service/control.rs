@@ -62,7 +62,7 @@ impl Control {
 
     /// Has the service end at once. Its clients' calls fail with `aborted` and this reason.
     pub fn abort(&self, reason: &str) {
-        self.send(Mail::End(Reason::Aborted(reason.into())));
+        self.send(Mail::End(Reason::aborted(reason)));
     }
 
     /// Whether the service has ended.

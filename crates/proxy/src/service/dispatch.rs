@@ -7,8 +7,8 @@ use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use rankwire_proto::printable;
 use rankwire_proto::proxy::{Host, Outcome, Refusal, Request};
+use rankwire_proto::{Error, printable};
 
 use super::Control;
 use crate::handler::ClientRef;
@@ -98,6 +98,11 @@ impl<H: Handler> Host for Dispatch<'_, H> {
         let (control, reason) = (self.dispatcher.control.clone(), reason.clone());
         let release = Release { control, key: self.key, peer: self.peer, handle, reason };
         contain_and_log(|| self.dispatcher.handler.release(state, release));
+    }
+
+    fn post_refused(&mut self, state: &mut H::State, op: Op, refusal: &Refusal) {
+        let error = Error::new(refusal.cause, &refusal.text);
+        contain_and_log(|| self.dispatcher.handler.post_refused(state, op, error));
     }
 
     fn post_failed(&mut self, op: Op, refusal: &Refusal) {

@@ -131,7 +131,7 @@ impl<H: Handler> Service<H> {
     /// Releases every connection and ends, with no wait for any peer. Calls in flight fail with
     /// `aborted` and this reason.
     pub fn abort(&mut self, reason: &str) {
-        self.end(&Reason::Aborted(reason.into()));
+        self.end(&Reason::aborted(reason));
     }
 
     fn end(&mut self, reason: &Reason) {

@@ -1,11 +1,9 @@
 //! What can be done with a store.
 
 use super::Store;
-use super::exchange::Answer;
+use super::exchange::{Answer, NOTHING};
 use super::wire::Command;
 use crate::{Request, Result};
-
-const NOTHING: [&[u8]; 0] = [];
 
 /// Gives each call its two forms: one that waits, and one that returns a [`Request`].
 macro_rules! calls {
@@ -46,17 +44,17 @@ calls! {
 
     /// Waits for a key, and gives its value.
     fn get, iget(store, key: impl AsRef<[u8]>) -> Vec<u8> {
-        store.start(Command::Get, 0, [key], first)
+        store.start(Command::Get, 0, &[key], first)
     }
 
     /// Waits for several keys, and gives their values.
     fn multi_get, imulti_get(store, keys: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
-        store.start(Command::Get, 0, keys, Answer::into_values)
+        store.start(Command::Get, 0, keys, Answer::into_values).map(flatten)
     }
 
     /// Adds to a counter, which is decimal text and starts at 0, and gives the sum.
     fn add, iadd(store, key: impl AsRef<[u8]>, amount: i64) -> i64 {
-        store.start(Command::Add, amount, [key], |reply| reply.number)
+        store.start(Command::Add, amount, &[key], |reply| reply.number)
     }
 
     /// Sets a key to `desired` if its value is `expected`, and gives the value that it then has.
@@ -65,7 +63,7 @@ calls! {
         store, key: impl AsRef<[u8]>, expected: impl AsRef<[u8]>, desired: impl AsRef<[u8]>
     ) -> Vec<u8> {
         let fields = [key.as_ref(), expected.as_ref(), desired.as_ref()];
-        store.start(Command::CompareSet, 0, fields, first)
+        store.start(Command::CompareSet, 0, &fields, first)
     }
 
     /// Whether each key has a value, or an item in its queue.
@@ -80,7 +78,7 @@ calls! {
 
     /// Deletes a key's value, and says whether it had one.
     fn delete_key, idelete_key(store, key: impl AsRef<[u8]>) -> bool {
-        store.start(Command::Delete, 0, [key], |reply| reply.number != 0)
+        store.start(Command::Delete, 0, &[key], |reply| reply.number != 0)
     }
 
     /// How many keys have a value.
@@ -90,7 +88,7 @@ calls! {
 
     /// The keys that have a value, in no order.
     fn keys, ikeys(store) -> Vec<Vec<u8>> {
-        store.start(Command::Keys, 0, NOTHING, Answer::into_values)
+        store.start(Command::Keys, 0, NOTHING, Answer::into_values).map(flatten)
     }
 
     /// Adds an item to the back of a key's queue.
@@ -100,25 +98,29 @@ calls! {
 
     /// Waits for an item at the front of a key's queue, and takes it.
     fn queue_pop, iqueue_pop(store, key: impl AsRef<[u8]>) -> Vec<u8> {
-        store.start(Command::Pop, 0, [key], first)
+        store.start(Command::Pop, 0, &[key], first)
     }
 
     /// Takes the item at the front of a key's queue, if there is one.
     fn queue_try_pop, iqueue_try_pop(store, key: impl AsRef<[u8]>) -> Option<Vec<u8>> {
-        store.start(Command::TryPop, 0, [key], Answer::into_value)
+        store.start(Command::TryPop, 0, &[key], Answer::into_value)
     }
 
     /// How many items a key's queue has.
     fn queue_len, iqueue_len(store, key: impl AsRef<[u8]>) -> u64 {
-        store.start(Command::QueueLen, 0, [key], |reply| reply.number as u64)
+        store.start(Command::QueueLen, 0, &[key], |reply| reply.number as u64)
     }
 
     /// Adds 1 to a counter, and waits until it has reached `count`.
     fn barrier, ibarrier(store, key: impl AsRef<[u8]>, count: i64) -> () {
-        store.start(Command::Barrier, count, [key], |_| ())
+        store.start(Command::Barrier, count, &[key], |_| ())
     }
 }
 
 fn first(answer: Answer) -> Vec<u8> {
     answer.into_value().unwrap_or_default()
+}
+
+fn flatten<T: 'static>(request: Request<Result<T>>) -> Request<T> {
+    request.map(|result| result)
 }

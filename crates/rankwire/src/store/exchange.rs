@@ -1,18 +1,20 @@
 //! One call to a store, from its request to its result.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use rankwire_proto::error::Phase;
 use rankwire_proto::judge::seconds;
+use rankwire_proto::memory::{self, Headroom};
 use rankwire_proxy::{Handle, Request as ProxyRequest, Sending};
 
 use super::Store;
-use super::table::{check_entry, quoted};
+use super::table::{SMALLEST_CLAIM, check_entry, quoted};
 use super::wire::{Command, DONE, FIRST_FIELD, GIVEN_UP, Packet};
 use crate::{Cause, Error, Request, Result};
 
+pub(super) const NOTHING: &[&[u8]] = &[];
 /// How long the server has to answer at all, however short the timeout.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(5);
 
@@ -36,8 +38,14 @@ impl Answer {
         })
     }
 
-    pub(super) fn into_values(self) -> Vec<Vec<u8>> {
-        Packet::decode(&self.packet).into_iter().flat_map(|it| it.fields).map(Vec::from).collect()
+    pub(super) fn into_values(self) -> Result<Vec<Vec<u8>>> {
+        let (mut values, mut headroom) = (Vec::new(), Headroom::default());
+        for value in Packet::decode(&self.packet).into_iter().flat_map(|packet| packet.fields) {
+            headroom.claim(value.len().max(SMALLEST_CLAIM))?;
+            memory::reserve(&mut values, 1)?;
+            values.push(memory::copy_of(value)?);
+        }
+        Ok(values)
     }
 }
 
@@ -62,25 +70,25 @@ impl Store {
         &self,
         command: Command,
         number: i64,
-        fields: impl IntoIterator<Item = F>,
+        fields: &[F],
         read: fn(Answer) -> T,
     ) -> Result<Request<T>> {
         let tag = self.shared.last_tag.fetch_add(1, Relaxed);
-        let bytes = Packet::encode(tag, number, fields).into();
+        let bytes = Packet::encode(tag, number, fields.iter().map(F::as_ref))?.into();
         let posted = self.shared.posted.load(SeqCst);
         let mut pending = self.shared.client.start(self.request(command, &bytes))?;
         // The server ends a wait, so that an item that is already on its way is never lost.
-        let mut gives_up = Instant::now().checked_add(self.timeout).filter(|_| command.waits());
+        let mut gives_up = command.waits().then_some(self.timeout);
         let store = self.clone();
         let pops = matches!(command, Command::Pop | Command::TryPop);
         let mut loan = pops.then(|| Loan { store: self.clone(), tag, verdict: Command::PutBack });
         Ok(Request::new(move |patience| {
             let mut reply = None;
-            if let Some(at) = gives_up {
-                let until_then = at.saturating_duration_since(Instant::now());
+            if let Some(timeout) = gives_up {
+                let until_then = timeout.saturating_sub(pending.waited());
                 reply = pending.wait_for(patience.left().min(until_then))?;
                 if reply.is_none() {
-                    if Instant::now() < at {
+                    if pending.waited() < timeout {
                         return Ok(None);
                     }
                     gives_up = None;
@@ -105,7 +113,7 @@ impl Store {
     ) -> Result<Request<()>> {
         let entries = entries.iter().map(|(key, value)| [key.as_ref(), value.as_ref()]);
         entries.clone().try_for_each(|[key, value]| check_entry(key, value.len()))?;
-        let mut sending = self.post(command, &Packet::encode(0, 0, entries.flatten()).into())?;
+        let mut sending = self.post(command, &Packet::encode(0, 0, entries.flatten())?.into())?;
         self.shared.posted.fetch_add(1, SeqCst);
         let sent =
             Request::new(move |patience| Ok(sending.wait_for(patience.left())?.then_some(())));
@@ -118,12 +126,12 @@ impl Store {
 
     /// Ends once the server has every write so far, and fails if it has refused one.
     pub(super) fn confirm(&self) -> Result<Request<()>> {
-        self.start(Command::Check, 0, None::<&[u8]>, |_| ())
+        self.start(Command::Check, 0, NOTHING, |_| ())
     }
 
     /// What the socket does not take now goes with the next wait.
     fn tell(&self, command: Command, tag: u64) -> Result<()> {
-        self.post(command, &Packet::encode(tag, 0, None::<&[u8]>).into()).map(drop)
+        self.post(command, &Packet::numbers(tag, 0).into()).map(drop)
     }
 
     fn post(&self, command: Command, bytes: &Bytes) -> Result<Sending> {

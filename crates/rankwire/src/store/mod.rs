@@ -110,7 +110,7 @@ impl Store {
         let mut last = store.confirm();
         let is_server = shared.service.with(|service| service.is_some());
         let mut lingering = is_server
-            .then(|| store.start(Command::Linger, 0, None::<&[u8]>, |_| ()).ok())
+            .then(|| store.start(Command::Linger, 0, exchange::NOTHING, |_| ()).ok())
             .flatten();
         Request::new(move |patience| {
             match lingering.as_mut().map(|lingering| lingering.advance(patience)) {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use rankwire_proto::memory::{self, Headroom};
 
 use super::waits::Name;
 use super::wire::{DONE, FIRST_FIELD, Packet};
@@ -12,6 +13,9 @@ use crate::{Cause, Error, Result};
 
 /// What an entry costs besides its bytes.
 const OVERHEAD: usize = 96;
+/// The least that an item claims of the process's memory. Near its limit, `malloc` may spend whole
+/// pages on each.
+pub(super) const SMALLEST_CLAIM: usize = 2 << 10;
 
 /// As in PyTorch, a value and a queue of one name have nothing to do with each other.
 pub(super) struct Table {
@@ -24,8 +28,11 @@ pub(super) struct Table {
     room: Room,
 }
 
-/// How many more bytes fit.
-struct Room(u64);
+/// How many more bytes fit, in the store and in its process.
+struct Room {
+    left: u64,
+    headroom: Headroom,
+}
 
 impl Table {
     pub(super) fn new(capacity: u64) -> Self {
@@ -33,7 +40,7 @@ impl Table {
             values: HashMap::default(),
             queues: HashMap::default(),
             lent: BTreeMap::new(),
-            room: Room(capacity),
+            room: Room { left: capacity, headroom: Headroom::default() },
         }
     }
 
@@ -54,7 +61,8 @@ impl Table {
     }
 
     pub(super) fn set(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
-        self.set_reply(key, Packet::encode(DONE, 0, [value]).into_boxed_slice().into())
+        check_entry(key, value.len())?;
+        self.set_reply(key, Packet::encode(DONE, 0, [value].into_iter())?.into_boxed_slice().into())
     }
 
     /// Sets a key to the value that `reply` gives.
@@ -65,6 +73,7 @@ impl Table {
             self.room.change(old.len() - FIRST_FIELD, value.len())?;
             *old = reply;
         } else {
+            self.values.try_reserve(1).map_err(|_| no_memory())?;
             self.room.change(0, cost(key, value))?;
             self.values.insert(key.into(), reply);
         }
@@ -74,11 +83,15 @@ impl Table {
     pub(super) fn append(&mut self, key: &[u8], more: &[u8]) -> Result<()> {
         let Some(reply) = self.values.get_mut(key) else { return self.set(key, more) };
         check_entry(key, reply.len() - FIRST_FIELD + more.len())?;
+        // A value that is on its way to a client must stay as it is.
+        if !reply.is_unique() {
+            *reply = memory::copy_of(reply).map_err(|_| no_memory())?.into();
+        }
         self.room.change(0, more.len())?;
         let mut longer = std::mem::take(reply).into();
-        Packet::extend(&mut longer, more);
+        let extended = Packet::extend(&mut longer, more);
         *reply = longer.into();
-        Ok(())
+        extended.map_err(|_| no_memory()).inspect_err(|_| self.room.free(more.len()))
     }
 
     pub(super) fn add(&mut self, key: &[u8], amount: i64) -> Result<i64> {
@@ -104,8 +117,15 @@ impl Table {
 
     pub(super) fn push(&mut self, key: &[u8], item: &[u8]) -> Result<()> {
         check_entry(key, item.len())?;
+        let copy = memory::copy_of(item).map_err(|_| no_memory())?;
+        let has_room = match self.queues.get_mut(key) {
+            // Putting a lent item back cannot fail, so its place is kept too.
+            Some(queue) => queue.try_reserve(1 + self.lent.len()),
+            None => self.queues.try_reserve(1),
+        };
+        has_room.map_err(|_| no_memory())?;
         self.room.change(0, cost(key, item))?;
-        self.queues.entry(key.into()).or_default().push_back(item.into());
+        self.queues.entry(key.into()).or_default().push_back(copy);
         Ok(())
     }
 
@@ -147,15 +167,23 @@ impl Table {
 
 impl Room {
     fn change(&mut self, freed: usize, taken: usize) -> Result<()> {
-        self.0 = (self.0 + freed as u64).checked_sub(taken as u64).ok_or_else(|| {
+        let left = (self.left + freed as u64).checked_sub(taken as u64).ok_or_else(|| {
             Error::new(Cause::LimitExceeded, format!("a store holds at most {MAX_TOTAL} bytes"))
         })?;
+        if taken > freed {
+            self.headroom.claim((taken - freed).max(SMALLEST_CLAIM)).map_err(|_| no_memory())?;
+        }
+        self.left = left;
         Ok(())
     }
 
     fn free(&mut self, bytes: usize) {
-        self.0 += bytes as u64;
+        self.left += bytes as u64;
     }
+}
+
+pub(super) fn no_memory() -> Error {
+    Error::new(Cause::LimitExceeded, "the process that serves the store has no memory left")
 }
 
 fn cost(key: &[u8], value: &[u8]) -> usize {
@@ -194,6 +222,6 @@ mod tests {
         assert_eq!((table.add(b"a", 8), table.get(b"a")), (Ok(9), Some(&b"9"[..])));
         assert!(table.delete(b"a") && table.pop(b"q", (1, 1)).is_some() && !table.has(b"q"));
         table.keep_all(1);
-        assert_eq!(table.room.0, 2 * (OVERHEAD as u64 + 2));
+        assert_eq!(table.room.left, 2 * (OVERHEAD as u64 + 2));
     }
 }

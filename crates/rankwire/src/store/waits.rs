@@ -3,9 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
+use rankwire_proto::memory::Headroom;
 use rankwire_proxy::Responder;
 
+use super::table::no_memory;
 use super::wire::Command;
+use crate::Result;
+
+/// The most that listing a wait under one key costs, besides two copies of the key: three
+/// allocations, on each of which `malloc` may spend a page when it is near its limit.
+const KEY_COST: usize = 12 << 10;
 
 /// What a wait needs of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,9 +49,22 @@ pub(super) struct Waits {
     entries: HashMap<u64, Entry>,
     by_key: HashMap<Box<[u8]>, BTreeSet<(Need, u64)>>,
     by_name: BTreeMap<Name, u64>,
+    headroom: Headroom,
 }
 
 impl Waits {
+    /// Copies the keys of a new wait, if there is memory to [`insert`](Self::insert) it too.
+    pub(super) fn make_room<'a>(
+        &mut self,
+        keys: impl Iterator<Item = &'a [u8]> + Clone,
+    ) -> Result<Vec<Box<[u8]>>> {
+        self.entries.try_reserve(1).map_err(|_| no_memory())?;
+        self.by_key.try_reserve(keys.clone().count()).map_err(|_| no_memory())?;
+        let cost = keys.clone().map(|key| KEY_COST + 2 * key.len()).sum();
+        self.headroom.claim(cost).map_err(|_| no_memory())?;
+        Ok(keys.map(Box::from).collect())
+    }
+
     pub(super) fn insert(&mut self, wait: Wait, need: Need, mut keys: Vec<Box<[u8]>>) {
         self.remove(wait.name);
         self.last_number += 1;

@@ -1,7 +1,8 @@
 //! The store's requests and replies: two numbers, then byte strings.
 
 use bytes::Bytes;
-use rankwire_proxy::Op;
+use rankwire_proto::{Cause, Error, Result, memory};
+use rankwire_proxy::{MAX_MESSAGE, Op};
 
 macro_rules! commands {
     ($($command:ident $name:literal,)+) => {
@@ -66,8 +67,9 @@ pub(super) const GIVEN_UP: u64 = 1;
 /// The `tag` of a failure. It has the number of a cause, and the text.
 pub(super) const FAILED: u64 = 2;
 
+const NUMBERS_LEN: usize = 16;
 /// Where the bytes of a packet's first string start.
-pub(super) const FIRST_FIELD: usize = 20;
+pub(super) const FIRST_FIELD: usize = NUMBERS_LEN + size_of::<u32>();
 
 /// A request or a reply.
 #[derive(Debug)]
@@ -83,33 +85,50 @@ pub(super) struct Packet<'a> {
 pub(super) struct Fields<'a>(&'a [u8]);
 
 impl<'a> Packet<'a> {
-    pub(super) fn encode<F: AsRef<[u8]>>(
+    /// A packet with no strings.
+    pub(super) fn numbers(tag: u64, number: i64) -> Vec<u8> {
+        [tag.to_le_bytes(), number.to_le_bytes()].concat()
+    }
+
+    /// The size is checked first, because a short request can ask for one long value many times.
+    pub(super) fn encode<'b>(
         tag: u64,
         number: i64,
-        fields: impl IntoIterator<Item = F>,
-    ) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(256);
+        fields: impl Iterator<Item = &'b [u8]> + Clone,
+    ) -> Result<Vec<u8>> {
+        let lens = fields.clone().map(|field| size_of::<u32>() + field.len());
+        let size = lens.fold(NUMBERS_LEN, usize::saturating_add);
+        if size > MAX_MESSAGE {
+            let summary = format!(
+                "one call gives at most {MAX_MESSAGE} bytes, and takes no more, not {size}"
+            );
+            return Err(Error::new(Cause::LimitExceeded, summary));
+        }
+        let mut bytes = Vec::new();
+        memory::reserve(&mut bytes, size)?;
         bytes.extend(tag.to_le_bytes().into_iter().chain(number.to_le_bytes()));
         for field in fields {
-            bytes.extend((field.as_ref().len() as u32).to_le_bytes());
-            bytes.extend_from_slice(field.as_ref());
+            bytes.extend((field.len() as u32).to_le_bytes());
+            bytes.extend_from_slice(field);
         }
-        bytes
+        Ok(bytes)
     }
 
     /// Turns a request whose last string has `len` bytes into the reply that gives them, in place.
     pub(super) fn reply_with_last(mut request: Vec<u8>, len: usize) -> Bytes {
         let start = request.len() - len - FIRST_FIELD;
-        let numbers = Self::encode(DONE, 0, None::<&[u8]>);
+        let numbers = Self::numbers(DONE, 0);
         request[start..][..numbers.len()].copy_from_slice(&numbers);
         Bytes::from(request.into_boxed_slice()).slice(start..)
     }
 
     /// Adds bytes to the only string of a packet.
-    pub(super) fn extend(packet: &mut Vec<u8>, more: &[u8]) {
+    pub(super) fn extend(packet: &mut Vec<u8>, more: &[u8]) -> Result<()> {
+        memory::reserve(packet, more.len())?;
         packet.extend_from_slice(more);
         let len = (packet.len() - FIRST_FIELD) as u32;
         packet[FIRST_FIELD - size_of::<u32>()..FIRST_FIELD].copy_from_slice(&len.to_le_bytes());
+        Ok(())
     }
 
     pub(super) fn decode(bytes: &'a [u8]) -> Option<Self> {

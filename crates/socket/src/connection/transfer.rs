@@ -82,12 +82,12 @@ impl<'a> Transfer<'a> {
 /// done. With [`Deadline::now`] it never blocks.
 pub fn progress(transfers: &mut [Transfer], deadline: &Deadline) -> Result<bool> {
     let started = Instant::now();
-    let mut next_check = started + LINK_CHECK_EVERY;
+    let (mut next_check, mut wait) = (started + LINK_CHECK_EVERY, deadline.start_wait());
     deadline.check_cancel()?;
     transfers.iter_mut().try_for_each(Transfer::advance)?;
     while !transfers.iter().all(Transfer::is_done) {
         let now = Instant::now();
-        if deadline.has_passed(now) {
+        if wait.is_over(now) {
             return Ok(false);
         }
         let mut open: Vec<_> = transfers.iter_mut().filter(|t| !t.is_done()).collect();
@@ -98,7 +98,7 @@ pub fn progress(transfers: &mut [Transfer], deadline: &Deadline) -> Result<bool>
         // A slot has 16 bits, so it may stand for several transfers.
         let sockets = open.iter().enumerate();
         let sockets = sockets.map(|(i, t)| t.connection.stream.awaited(i as u16, t.awaits()));
-        for event in deadline.sleep(sockets, Some(next_check))? {
+        for event in wait.sleep(sockets, Some(next_check))? {
             let mut named = open.iter_mut().skip(event.slot().into()).step_by(1 << u16::BITS);
             named.try_for_each(|transfer| transfer.advance())?;
         }

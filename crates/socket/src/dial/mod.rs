@@ -165,7 +165,7 @@ impl Dial {
     /// proof is still unsent, and shares a packet with the first message.
     pub fn progress_unflushed(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
         deadline.check_cancel()?;
-        let (mut events, mut has_slept) = (Vec::new(), false);
+        let (mut events, mut has_slept, mut wait) = (Vec::new(), false, deadline.start_wait());
         loop {
             let now = Instant::now();
             for event in events.iter().map(Some).chain([None]) {
@@ -173,7 +173,7 @@ impl Dial {
                     return Ok(Some(connection));
                 }
             }
-            if has_slept && deadline.has_passed(now) {
+            if has_slept && wait.is_over(now) {
                 return Ok(None);
             }
             let attempts = self.attempts.iter().map(|(slot, attempt)| attempt.awaited(slot as u16));
@@ -182,7 +182,7 @@ impl Dial {
                 slot: LOOKUPS,
                 flags: PollFlags::POLLIN,
             });
-            (events, has_slept) = (deadline.sleep(attempts.chain(lookups), self.deadline())?, true);
+            (events, has_slept) = (wait.sleep(attempts.chain(lookups), self.deadline())?, true);
         }
     }
 }

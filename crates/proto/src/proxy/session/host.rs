@@ -5,6 +5,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
+use crate::proxy::wire::MAX_TEXT;
 use crate::proxy::{Handle, Op, Refusal};
 use crate::{Error, printable};
 
@@ -27,6 +28,9 @@ pub trait Host {
 
     /// Ends a logical connection. Report the end with [`released`](super::Session::released).
     fn release(&mut self, state: Self::State, handle: Handle, reason: &Reason);
+
+    /// Learns that a connection's post was refused before [`call`](Self::call) could see it.
+    fn post_refused(&mut self, _state: &mut Self::State, _op: Op, _refusal: &Refusal) {}
 
     /// Learns of the failure of a request that gets no answer.
     fn post_failed(&mut self, op: Op, refusal: &Refusal);
@@ -77,6 +81,13 @@ pub enum Reason {
     Stopped,
     /// The service was aborted, for this reason.
     Aborted(String),
+}
+
+impl Reason {
+    /// [`Aborted`](Self::Aborted), with as much of `reason` as a client is told.
+    pub fn aborted(reason: &str) -> Self {
+        Self::Aborted(reason[..reason.floor_char_boundary(MAX_TEXT)].into())
+    }
 }
 
 impl fmt::Display for Reason {

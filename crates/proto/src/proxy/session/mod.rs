@@ -6,13 +6,16 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 pub use self::host::{Host, Outcome, Reason, Request};
+use super::backlog::Backlog;
 use super::wire::violation;
 use super::{Decoder, Handle, Header, Kind, Op, Outbox, Refusal, weight};
-use super::{MAX_CONNECTIONS, MAX_HELD, MAX_UNFINISHED};
+use super::{MAX_CONNECTIONS, MAX_HELD, MAX_UNFINISHED, SHARE_FROM};
 use crate::{Cause, Result};
 
 /// With this much unsent, a client's further requests stay in its socket.
 const BACKED_UP: usize = 256 << 10;
+/// A post of at most this many bytes passes however short memory is: it may be what ends a call.
+const SHORT_POST: usize = 32;
 
 /// Checks one client's requests, hands them to a [`Host`], and answers each call exactly once.
 ///
@@ -35,6 +38,7 @@ pub struct Session<S, F> {
     unfinished: HashMap<u64, Unfinished<F>>,
     /// The weight of the unfinished calls.
     held: usize,
+    backlog: Backlog,
     /// Connections that the host is releasing, each with the close that waits for that.
     releasing: HashMap<Handle, Option<Header>>,
     is_stopping: bool,
@@ -77,6 +81,7 @@ impl<S: Default, F> Session<S, F> {
             connections: HashMap::default(),
             unfinished: HashMap::default(),
             held: 0,
+            backlog: Backlog::default(),
             releasing: HashMap::default(),
             is_stopping: false,
             has_ended: false,
@@ -130,7 +135,7 @@ impl<S: Default, F> Session<S, F> {
                     header.handle = self.latest;
                 }
                 match frame.body.and_then(|body| self.admit(&header).map(|()| body)) {
-                    Err(refusal) => self.refuse(header, &refusal, host),
+                    Err(refusal) => self.turn_away(header, &refusal, host),
                     Ok(_) if header.op == Op::CLOSE => self.close(header, host),
                     Ok((bytes, fds)) => {
                         let (Header { handle, op, .. }, is_answered) =
@@ -221,14 +226,30 @@ impl<S: Default, F> Session<S, F> {
         } else if self.held + request_weight(header) > MAX_HELD {
             over(MAX_HELD, "bytes in unfinished calls")
         } else if header.op != Op::INIT {
-            Ok(())
+            self.make_room(header)
         } else if self.connections.len() + self.releasing.len() >= MAX_CONNECTIONS {
             over(MAX_CONNECTIONS, "connections")
         } else {
+            self.make_room(header)?;
             let new = Connection { state: S::default(), unfinished: 0, stage: Stage::Opening };
             self.connections.insert(header.handle, new);
             Ok(())
         }
+    }
+
+    /// Checks that there is memory for a call, in case it stays unfinished or opens a connection.
+    fn make_room(&mut self, header: &Header) -> Result<(), Refusal> {
+        let (len, mut kept) = (header.len as usize, self.unfinished.len());
+        if header.op == Op::INIT {
+            self.connections.try_reserve(1).map_err(|_| Refusal::of_memory(len))?;
+            kept += self.connections.len();
+        } else if header.kind == Kind::Post && len <= SHORT_POST {
+            return Ok(());
+        }
+        if !self.unfinished.is_empty() {
+            self.unfinished.try_reserve(1).map_err(|_| Refusal::of_memory(len))?;
+        }
+        self.backlog.admit(kept, self.held, len)
     }
 
     fn run(
@@ -285,7 +306,7 @@ impl<S: Default, F> Session<S, F> {
         self.move_on(header.handle, succeeded, host);
     }
 
-    fn check_reply(&self, bytes: &[u8], fds: &[F]) -> Result<(), Refusal> {
+    fn check_reply(&mut self, bytes: &[u8], fds: &[F]) -> Result<(), Refusal> {
         Refusal::check_size(bytes.len(), fds.len())?;
         if !fds.is_empty() && !self.passes_fds {
             return Err(Refusal::of_fds(Cause::RemoteError));
@@ -295,7 +316,8 @@ impl<S: Default, F> Session<S, F> {
             let text = format!("the client has left over {MAX_HELD} bytes of replies unread");
             return Err(Refusal::new(Cause::LimitExceeded, text));
         }
-        Ok(())
+        let copied = if bytes.len() < SHARE_FROM { bytes.len() } else { 0 };
+        self.backlog.admit(0, self.outbox.weight(), copied)
     }
 
     fn close(&mut self, header: Header, host: &mut impl Host<State = S, Fd = F>) {
@@ -324,6 +346,16 @@ impl<S: Default, F> Session<S, F> {
         if header.kind == Kind::Call {
             self.outbox.push_shared(Header { kind: Kind::Reply, ..header }, bytes, fds);
         }
+    }
+
+    /// Refuses a request that the host has not seen.
+    fn turn_away(&mut self, header: Header, refusal: &Refusal, host: &mut impl Host<State = S>) {
+        if header.kind == Kind::Post
+            && let Some(connection) = self.connections.get_mut(&header.handle)
+        {
+            host.post_refused(&mut connection.state, header.op, refusal);
+        }
+        self.refuse(header, refusal, host);
     }
 
     fn refuse(&mut self, header: Header, refusal: &Refusal, host: &mut impl Host) {

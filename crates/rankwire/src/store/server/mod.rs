@@ -1,16 +1,18 @@
 //! The store as a proxy handler.
 
 use bytes::Bytes;
-use rankwire_proxy::{Call, Handler, HandlerError, MAX_MESSAGE, Op, Release, Step};
+use rankwire_proxy::{Call, Handler, HandlerError, Op, Release, Step};
 
 use super::table::Table;
 use super::waits::{Name, Need, Wait, Waits};
 use super::wire::{Command, DONE, FAILED, GIVEN_UP, Packet};
 use super::{MAX_KEY, MAX_TOTAL};
-use crate::{Cause, Error, Result};
+use crate::{Error, Result};
 
 /// How many missing keys a wait that is given up names.
 const KEYS_NAMED: usize = 8;
+/// More of a key than a message shows.
+const KEY_SHOWN: usize = 256;
 /// No other wait has this need, so any key can stand for the clients that have left.
 const ALL_LEFT: (Need, &[u8]) = (Need::Count(i64::MIN), b"");
 
@@ -68,6 +70,12 @@ impl Handler for Server {
         })
     }
 
+    fn post_refused(&mut self, caller: &mut Caller, op: Op, error: Error) {
+        if matches!(Command::of(op), Some(Command::Set | Command::Append | Command::Push)) {
+            caller.lost_write.get_or_insert(error);
+        }
+    }
+
     fn withdraw(&mut self, caller: &mut Caller, id: u64) {
         let name = self.waits.of(caller.handle).find(|wait| wait.call_id == id).map(|it| it.name);
         name.and_then(|name| self.waits.remove(name));
@@ -97,7 +105,6 @@ impl Server {
     fn run(&mut self, command: Command, name: Name, packet: Packet) -> Result<Outcome> {
         let (all, mut rest, is_alone) = (packet.fields.clone(), packet.fields, self.is_alone());
         let (key, table) = (rest.take_one(), &mut self.table);
-        let wait_for = |need, key: &[u8]| Ok(Outcome::Wait(need, vec![key.into()]));
         let reply = match command {
             Command::Set | Command::Append | Command::Push => {
                 let mut fields = all;
@@ -112,8 +119,8 @@ impl Server {
                 number(0)
             }
             Command::Get | Command::Wait if !all.clone().all(|key| table.has(key)) => {
-                let missing = all.filter(|key| !table.has(key)).map(Box::from);
-                return Ok(Outcome::Wait(Need::Presence, missing.collect()));
+                let missing = self.waits.make_room(all.filter(|key| !table.has(key)))?;
+                return Ok(Outcome::Wait(Need::Presence, missing));
             }
             Command::Get => match table.reply(key).filter(|_| all.clone().count() == 1) {
                 Some(reply) => return Ok(Outcome::Reply(reply)),
@@ -143,7 +150,7 @@ impl Server {
                 let arrived = table.add(key, 1)?;
                 self.wake(key);
                 if arrived < packet.number {
-                    return wait_for(Need::Count(packet.number), key);
+                    return self.wait_for(Need::Count(packet.number), key);
                 }
                 number(0)
             }
@@ -158,13 +165,20 @@ impl Server {
             Command::Delete => number(table.delete(key).into()),
             Command::Count => number(table.keys().len() as i64),
             Command::Keys => list(table.keys())?,
-            Command::Pop if table.queue_len(key) == 0 => return wait_for(Need::Item, key),
-            Command::Pop | Command::TryPop => Packet::encode(DONE, 0, table.pop(key, name)),
+            Command::Pop if table.queue_len(key) == 0 => return self.wait_for(Need::Item, key),
+            Command::Pop | Command::TryPop => list(table.pop(key, name).into_iter())?,
             Command::QueueLen => number(table.queue_len(key) as i64),
-            Command::Linger if !is_alone => return wait_for(ALL_LEFT.0, ALL_LEFT.1),
+            Command::Linger if !is_alone => {
+                // The clients get their time even if memory is short.
+                return Ok(Outcome::Wait(ALL_LEFT.0, vec![ALL_LEFT.1.into()]));
+            }
             Command::Linger => number(0),
         };
         Ok(Outcome::Reply(reply.into()))
+    }
+
+    fn wait_for(&mut self, need: Need, key: &[u8]) -> Result<Outcome> {
+        Ok(Outcome::Wait(need, self.waits.make_room([key].into_iter())?))
     }
 
     fn set_in_place(&mut self, key: &[u8], len: usize, request: Vec<u8>) -> Result<Outcome> {
@@ -211,7 +225,9 @@ impl Server {
             Command::Barrier => self.table.counter(fields.clone().take_one()).unwrap_or(0),
             _ => missing.clone().count() as i64,
         };
-        wait.responder.reply(Packet::encode(GIVEN_UP, count, missing.take(KEYS_NAMED)));
+        let named = missing.take(KEYS_NAMED).map(|key| &key[..key.len().min(KEY_SHOWN)]);
+        let reply = Packet::encode(GIVEN_UP, count, named);
+        wait.responder.reply(reply.unwrap_or_else(|error| failure(&error)));
     }
 }
 
@@ -220,25 +236,22 @@ impl Server {
 fn long_entry(command: Command, packet: &Packet) -> Option<(Vec<u8>, usize)> {
     let mut fields = packet.fields.clone();
     let (key, len) = (fields.next()?, fields.next()?.len());
-    (command == Command::Set && len > MAX_KEY && fields.next().is_none()).then(|| (key.into(), len))
+    let is_long = key.len() <= MAX_KEY && len > MAX_KEY;
+    (command == Command::Set && is_long && fields.next().is_none()).then(|| (key.into(), len))
 }
 
 fn number(number: i64) -> Vec<u8> {
-    Packet::encode(DONE, number, None::<&[u8]>)
+    Packet::numbers(DONE, number)
 }
 
-/// The size is checked first, because a short request can ask for one long value many times.
 fn list<'a>(fields: impl Iterator<Item = &'a [u8]> + Clone) -> Result<Vec<u8>> {
-    let size = fields.clone().fold(16, |size, field| size + 4 + field.len());
-    if size > MAX_MESSAGE {
-        let summary = format!("one call gives at most {MAX_MESSAGE} bytes, not {size}");
-        return Err(Error::new(Cause::LimitExceeded, summary));
-    }
-    Ok(Packet::encode(DONE, 0, fields))
+    Packet::encode(DONE, 0, fields)
 }
 
 fn failure(error: &Error) -> Vec<u8> {
-    Packet::encode(FAILED, error.cause.code().into(), [&error.summary])
+    let code = error.cause.code().into();
+    let reply = Packet::encode(FAILED, code, [error.summary.as_bytes()].into_iter());
+    reply.unwrap_or_else(|_| Packet::numbers(FAILED, code))
 }
 
 #[cfg(test)]

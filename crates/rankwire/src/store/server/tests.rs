@@ -10,7 +10,7 @@ fn random_request(rng: &mut fastrand::Rng) -> Vec<u8> {
     let fields: [&[u8]; 7] = [b"", b"a", b"b", b"-", b" 7", b"9223372036854775807", &long];
     let number = rng.choice([0, 1, 3, -1, i64::MIN, i64::MAX]).unwrap();
     let fields: Vec<_> = (0..rng.usize(..5)).filter_map(|_| rng.choice(fields)).collect();
-    let mut bytes = Packet::encode(rng.u64(..4), number, fields);
+    let mut bytes = Packet::encode(rng.u64(..4), number, fields.into_iter()).unwrap();
     let at = rng.usize(..bytes.len().min(40));
     match rng.u8(..10) {
         0 => bytes.truncate(at),
@@ -38,7 +38,7 @@ fn no_request_makes_it_panic_or_stop() {
         let calls: Vec<_> = (0..500)
             .map(|_| start(Op(Op::FIRST_CUSTOM.0 + rng.u32(..20)), &random_request(&mut rng)))
             .collect();
-        let last = start(Command::Check.op(), &Packet::encode(0, 0, None::<&[u8]>)).wait();
+        let last = start(Command::Check.op(), &Packet::numbers(0, 0)).wait();
         assert_eq!(last.unwrap().bytes, number(1));
         let mut answered = 0;
         for mut call in calls {
