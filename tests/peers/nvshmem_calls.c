@@ -3,7 +3,8 @@
 
 #include "../../crates/capi/nvshmem/bootstrap.c"
 
-int main(void) {
+// Rank 3 ends the job, by "exit" or by a bootstrap call that "fails".
+int main(int argc, char **argv) {
   struct bootstrap it;
   int send[4], recv[4];
   CHECK(nvshmemi_bootstrap_plugin_init(NULL, &it, 40000) == RANKWIRE_WRONG_VERSION);
@@ -19,9 +20,14 @@ int main(void) {
   // NVSHMEM may be finalized and started again.
   OK(it.finalize(&it));
   OK(nvshmemi_bootstrap_plugin_init(NULL, &it, 30000));
-  int status = it.barrier(&it);
-  if (it.rank == 3) it.global_exit(7);
-  CHECK((status ? status : it.barrier(&it)) == RANKWIRE_ABORTED);
-  OK(it.finalize(&it));
+  OK(it.barrier(&it));
+  CHECK(argc == 2);
+  if (it.rank == 3 && !strcmp(argv[1], "exit")) it.global_exit(7);
+  if (it.rank == 3) it.allgather(send, recv, -1, &it);
+
+  // Rank 0 is in a bootstrap call. Ranks 1 and 2 make none, like a rank that spins on its GPU.
+  if (it.rank == 0) it.barrier(&it);
+  while (it.rank == 1 || it.rank == 2) pause();
+  puts("went on");
   return 0;
 }

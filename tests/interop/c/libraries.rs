@@ -57,13 +57,18 @@ fn nvshmem_gets_through_its_bootstrap_or_says_who_is_missing() {
 
 #[test]
 #[ignore = "needs root"]
-fn the_nvshmem_plugin_makes_each_call() {
+fn the_nvshmem_plugin_makes_each_call_and_ends_every_rank_together() {
     let (installed, lab) = (Installed::get(), Lab::new());
     let program = installed.build("nvshmem-calls", C99, "tests/peers/nvshmem_calls.c", SHARED);
-    let ranks = launch(&lab.cluster(2), 2, &program).run();
-    assert_eq!(ranks[3].status.code(), Some(7), "{}", ranks[3].stderr);
-    for rank in &ranks[..3] {
-        assert!(rank.assert_ok().stderr.contains("nvshmem_global_exit(7)"), "{}", rank.stderr);
+    let hosts = lab.cluster(2);
+    for (how, status, reason) in
+        [("exit", 7, "nvshmem_global_exit(7)"), ("fails", 1, "its bootstrap call failed")]
+    {
+        let ranks = launch(&hosts, 2, &program).map(|_, rank| rank.arg(how)).run();
+        for rank in &ranks {
+            assert!(rank.status.code() == Some(status) && rank.stdout.is_empty(), "{rank:?}");
+        }
+        assert!(ranks[..3].iter().all(|rank| rank.stderr.contains(reason)), "{ranks:?}");
     }
 }
 
