@@ -356,8 +356,9 @@ typedef struct rankwire_unique_id {
   char bytes[128];
 } rankwire_unique_id;
 
-// Takes one message, which may have several lines. It runs on any thread, perhaps on several at
-// once, and must call nothing in this library.
+// Takes one message, which may have several lines. It runs on a thread of the library's, one
+// message at a time, and must call nothing in this library. If it falls 1 MiB behind, messages are
+// counted and dropped.
 typedef void (*rankwire_log_callback)(void *context, int level, const char *message);
 
 // What a request or a reply carries. Whoever is given one copies what it keeps, descriptors too.

@@ -7,6 +7,9 @@ use std::os::fd::BorrowedFd;
 use rankwire::limits::MAX_MESSAGE;
 use rankwire::{Cause, Error, Result, printable};
 
+/// The most bytes of a name, a value or a reason. Text is copied, so its length needs a bound.
+const MAX_TEXT: usize = 1 << 20;
+
 /// A pointer argument that must not be NULL.
 pub(crate) fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
     pointer.ok_or_else(|| Error::invalid(format!("{name} is NULL")))
@@ -30,8 +33,12 @@ pub(crate) fn write_if_wanted<T>(output: Option<&mut T>, value: T) {
 /// `text` is NULL, or ends in a NUL and lasts for `'a`.
 pub(crate) unsafe fn optional_text<'a>(text: *const c_char, name: &str) -> Result<Option<&'a str>> {
     // SAFETY: this function's contract.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_str());
-    text.transpose().map_err(|_| Error::invalid(format!("{name} is not UTF-8")))
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
+    if let Some(len) = text.map(CStr::count_bytes).filter(|&len| len > MAX_TEXT) {
+        let summary = format!("{name} has {len} bytes, and the limit is {MAX_TEXT}");
+        return Err(Error::new(Cause::LimitExceeded, summary));
+    }
+    text.map(CStr::to_str).transpose().map_err(|_| Error::invalid(format!("{name} is not UTF-8")))
 }
 
 /// Text that must not be NULL.
@@ -50,7 +57,8 @@ pub(crate) unsafe fn text<'a>(text: *const c_char, name: &str) -> Result<&'a str
 pub(crate) unsafe fn reason(text: *const c_char) -> String {
     // SAFETY: this function's contract.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
-    text.unwrap_or(c"no reason was given").to_string_lossy().into_owned()
+    let bytes = text.unwrap_or(c"no reason was given").to_bytes();
+    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_TEXT)]).into_owned()
 }
 
 /// An array to read.

@@ -1,17 +1,17 @@
 //! What code says about a job, and the cancel flag.
 
 use std::ffi::{c_char, c_int};
-use std::sync::Mutex;
 
+use rankwire::socket::sync::ForkSafe;
 use rankwire::{Cancel, Config, Result};
 
 use crate::argument::{optional_text, required, text};
 use crate::error::boundary;
-use crate::handle::{self, lock};
+use crate::handle;
 
 /// Settings from code, which beat the environment and nccl.conf. A call copies what it needs, so a
 /// config may be changed or freed afterwards. NULL stands for an empty one.
-pub struct rankwire_config(Mutex<Config>);
+pub struct rankwire_config(ForkSafe<Config>);
 
 /// A flag that ends waits with RANKWIRE_CANCELLED for as long as it is set, like NCCL's abort flag.
 /// It harms nothing: clear it, and make the same call again.
@@ -22,7 +22,7 @@ pub struct rankwire_cancel(Cancel);
 pub extern "C" fn rankwire_config_new(config: Option<&mut *mut rankwire_config>) -> c_int {
     boundary(|| {
         let config = required(config, "config")?;
-        *config = handle::new(rankwire_config(Mutex::default()));
+        *config = handle::new(rankwire_config(ForkSafe::default()));
         Ok(())
     })
 }
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn rankwire_config_set(
     boundary(|| {
         // SAFETY: the caller passes C strings.
         let (name, value) = unsafe { (text(name, "name")?, text(value, "value")?) };
-        lock(&handle::get(config)?.0).set(name, value)
+        handle::get(config)?.0.with(|config| config.set(name, value))
     })
 }
 
@@ -128,12 +128,10 @@ pub extern "C" fn rankwire_cancel_free(cancel: *mut rankwire_cancel) -> c_int {
 /// The config behind a handle that may be NULL. Every way into the library passes here.
 pub(crate) fn config_of(config: *const rankwire_config) -> Result<Config> {
     rankwire::log::enable();
-    Ok(handle::optional(config)?.map_or_else(Config::new, |config| lock(&config.0).clone()))
+    Ok(handle::optional(config)?.map_or_else(Config::new, |config| config.0.with(|it| it.clone())))
 }
 
 fn change(config: *const rankwire_config, change: impl FnOnce(Config) -> Config) -> Result<()> {
-    let handle = handle::get(config)?;
-    let config = &mut *lock(&handle.0);
-    *config = change(std::mem::take(config));
+    handle::get(config)?.0.with(|config| *config = change(std::mem::take(config)));
     Ok(())
 }

@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
 
+use rankwire::socket::sync::ForkSafe;
 use rankwire::{Cause, Error, Result};
 
 use crate::diagnosis::{Exported, c_text, rankwire_diagnosis};
@@ -31,10 +32,11 @@ pub extern "C" fn rankwire_last_diagnosis() -> *const rankwire_diagnosis {
 /// The name of a status, such as "no-answer": "ok" for 0, and "unknown" for what is no cause.
 #[unsafe(no_mangle)]
 pub extern "C" fn rankwire_cause_name(status: c_int) -> *const c_char {
-    static NAMES: LazyLock<Vec<CString>> =
-        LazyLock::new(|| Cause::ALL.iter().map(|cause| c_text(cause.name())).collect());
-    match Cause::ALL.iter().position(|cause| cause.code() == status) {
-        Some(index) => NAMES[index].as_ptr(),
+    static NAMES: ForkSafe<BTreeMap<c_int, CString>> = ForkSafe::new(BTreeMap::new());
+    match Cause::from_code(status) {
+        Some(cause) => {
+            NAMES.with(|names| names.entry(status).or_insert_with(|| c_text(cause.name())).as_ptr())
+        }
         None if status == 0 => c"ok".as_ptr(),
         None => c"unknown".as_ptr(),
     }

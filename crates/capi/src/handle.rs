@@ -3,30 +3,48 @@
 //! it safe to free a handle that other threads are using.
 
 use std::any::{Any, type_name};
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rankwire::socket::Generation;
+use rankwire::socket::sync::ForkSafe;
 use rankwire::{Error, Result};
 
+use crate::config::{rankwire_cancel, rankwire_config};
 use crate::error::boundary;
+use crate::group::rankwire_group;
 
 /// Addresses this low are never mapped, so a caller that reads through a handle faults at once.
 const FIRST: usize = 0x100;
 
-/// std's lock is a bare futex, which a forked child can still unlock.
-static TABLE: Mutex<Table> = Mutex::new(Table { objects: BTreeMap::new(), next: FIRST });
-
-thread_local! {
-    static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, Table>>>> =
-        const { Cell::new(None) };
-}
+static TABLE: ForkSafe<Table> = ForkSafe::new(Table { entries: BTreeMap::new(), next: FIRST });
 
 struct Table {
-    objects: BTreeMap<usize, Arc<dyn Any + Send + Sync>>,
+    entries: BTreeMap<usize, Entry>,
     next: usize,
+}
+
+struct Entry {
+    object: Arc<dyn Any + Send + Sync>,
+    generation: Generation,
+}
+
+impl Entry {
+    /// The object, unless a thread that a fork has left behind may hold its lock.
+    fn object(&self) -> Result<Arc<dyn Any + Send + Sync>> {
+        let object = &*self.object;
+        let was_in_use = self.generation.is_inherited() && Arc::strong_count(&self.object) > 1;
+        // These three see to their own locks.
+        if !was_in_use
+            || object.is::<rankwire_config>()
+            || object.is::<rankwire_cancel>()
+            || object.is::<rankwire_group>()
+        {
+            return Ok(self.object.clone());
+        }
+        Err(Error::invalid("this handle was made before a fork, and only the parent can use it"))
+    }
 }
 
 /// An object that calls take turns at, and that one of them may take away.
@@ -56,22 +74,19 @@ pub(crate) fn gone() -> Error {
 
 /// Gives `object` to the caller.
 pub(crate) fn new<T: Any + Send + Sync>(object: T) -> *mut T {
-    static HANDLERS: Once = Once::new();
-    HANDLERS.call_once(|| {
-        // SAFETY: the handlers are plain functions that neither allocate nor unwind.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
-    });
-    let mut table = lock(&TABLE);
-    let number = table.next;
-    table.next += 1;
-    table.objects.insert(number, Arc::new(object));
-    std::ptr::without_provenance_mut(number)
+    let entry = Entry { object: Arc::new(object), generation: Generation::current() };
+    TABLE.with(|table| {
+        let number = table.next;
+        table.next += 1;
+        table.entries.insert(number, entry);
+        std::ptr::without_provenance_mut(number)
+    })
 }
 
 /// The object behind `handle`.
 pub(crate) fn get<T: Any + Send + Sync>(handle: *const T) -> Result<Arc<T>> {
-    let object = lock(&TABLE).objects.get(&handle.addr()).cloned();
-    object.and_then(|object| object.downcast().ok()).ok_or_else(|| unusable(handle))
+    let object = TABLE.with(|table| table.entries.get(&handle.addr()).map(Entry::object));
+    object.transpose()?.and_then(|object| object.downcast().ok()).ok_or_else(|| unusable(handle))
 }
 
 /// The object behind `handle`, which may be NULL.
@@ -82,7 +97,7 @@ pub(crate) fn optional<T: Any + Send + Sync>(handle: *const T) -> Result<Option<
 /// Takes `handle` back from the caller.
 pub(crate) fn consume<T: Any + Send + Sync>(handle: *const T) -> Result<Arc<T>> {
     let object = get(handle)?;
-    let removed = lock(&TABLE).objects.remove(&handle.addr());
+    let removed = TABLE.with(|table| table.entries.remove(&handle.addr()));
     removed.map(|_| object).ok_or_else(|| unusable(handle))
 }
 
@@ -108,12 +123,4 @@ fn unusable<T>(handle: *const T) -> Error {
         true => format!("the {name} is NULL"),
         false => format!("{handle:p} is not a {name}, or has been closed or freed"),
     })
-}
-
-extern "C" fn before_fork() {
-    FORKING.set(Some(ManuallyDrop::new(lock(&TABLE))));
-}
-
-extern "C" fn after_fork() {
-    drop(FORKING.take().map(ManuallyDrop::into_inner));
 }

@@ -19,8 +19,9 @@ pub const RANKWIRE_LOG_DEBUG: c_int = 4;
 /// Everything.
 pub const RANKWIRE_LOG_TRACE: c_int = 5;
 
-/// Takes one message, which may have several lines. It runs on any thread, perhaps on several at
-/// once, and must call nothing in this library.
+/// Takes one message, which may have several lines. It runs on a thread of the library's, one
+/// message at a time, and must call nothing in this library. If it falls 1 MiB behind, messages are
+/// counted and dropped.
 pub type rankwire_log_callback =
     Option<unsafe extern "C" fn(context: *mut c_void, level: c_int, message: *const c_char)>;
 

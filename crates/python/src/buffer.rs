@@ -8,9 +8,13 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use pyo3::exceptions::PyMemoryError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use rankwire::socket::memory;
+
+use crate::error::{Outcome, Raised};
 
 /// An argument's contiguous memory. It outlives its loans, so that the caller's thread is the one
 /// that takes the interpreter to release it, and never a thread that holds the engine's lock.
@@ -44,17 +48,50 @@ pub(crate) struct NewBytes<'py> {
 
 impl<'py> NewBytes<'py> {
     /// `len` zeros. Python makes a new object for each length but 0, which has nothing to fill.
-    pub(crate) fn zeroed(py: Python<'py>, len: usize) -> PyResult<Self> {
-        let bytes: Bound<PyBytes> = py.get_type::<PyBytes>().call1((len,))?.cast_into()?;
+    pub(crate) fn zeroed(py: Python<'py>, len: usize) -> Outcome<Self> {
+        let bytes = py.get_type::<PyBytes>().call1((len,)).map_err(|e| as_limit(py, e, len))?;
+        let bytes: Bound<PyBytes> = bytes.cast_into().map_err(PyErr::from)?;
         Ok(Self { buffer: Buffer(bytes.extract::<Readable>()?.0), bytes })
     }
 
     /// The first `len` bytes.
-    pub(crate) fn finish(self, len: usize) -> Bound<'py, PyBytes> {
+    pub(crate) fn finish(self, len: usize) -> Outcome<Bound<'py, PyBytes>> {
         match self.bytes.as_bytes() {
-            all if all.len() == len => self.bytes,
-            all => PyBytes::new(self.bytes.py(), &all[..len]),
+            all if all.len() == len => Ok(self.bytes),
+            all => bytes_of(self.bytes.py(), &all[..len]),
         }
+    }
+}
+
+/// A copy of `bytes` for Python. `PyBytes::new` panics when there is no memory for it.
+pub(crate) fn bytes_of<'py>(py: Python<'py>, bytes: &[u8]) -> Outcome<Bound<'py, PyBytes>> {
+    // SAFETY: we are attached, and the call reads only the slice. It gives a new reference to a
+    // `bytes`, or NULL with an exception set.
+    unsafe {
+        let copy = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as isize);
+        let copy = Bound::from_owned_ptr_or_err(py, copy).map_err(|e| as_limit(py, e, bytes.len()));
+        Ok(copy?.cast_into_unchecked())
+    }
+}
+
+/// The items of any iterable. pyo3's own `Vec` aborts the process when there is no memory for them.
+pub(crate) fn collect<'py, T>(iterable: &Bound<'py, PyAny>) -> Outcome<Vec<T>>
+where
+    T: for<'a> FromPyObject<'a, 'py, Error = PyErr>,
+{
+    let mut items = Vec::new();
+    for item in iterable.try_iter()? {
+        memory::reserve(&mut items, 1)?;
+        items.push(item?.extract()?);
+    }
+    Ok(items)
+}
+
+fn as_limit(py: Python<'_>, error: PyErr, len: usize) -> Raised {
+    if error.is_instance_of::<PyMemoryError>(py) {
+        memory::exhausted(len).into()
+    } else {
+        error.into()
     }
 }
 

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
-use rankwire::{Cancel, Cause, Config, Request, Result, UniqueId};
+use rankwire::{Cause, Config, Request, Result, UniqueId};
 
 use crate::arguments::{self, Int};
-use crate::buffer::{NewBytes, Readable, Writable};
-use crate::config::{Options, config};
+use crate::buffer::{NewBytes, Readable, Writable, bytes_of, collect};
+use crate::config::Options;
 use crate::error::{self, Outcome, Raised};
-use crate::wait::{close_unused, wait, wait_configured, wait_on_thread};
+use crate::wait::{call_configured, close_unused, wait, wait_configured, wait_on_thread};
 
 /// The room that `recv` starts with.
 const SHORT_MESSAGE: usize = 4096;
@@ -35,7 +35,8 @@ pub(crate) fn unique_id<'py>(
     py: Python<'py>,
     options: Option<&Options>,
 ) -> Outcome<Bound<'py, PyBytes>> {
-    Ok(PyBytes::new(py, UniqueId::new(&config(py, options)?)?.as_bytes()))
+    let id = call_configured(py, options, |config| UniqueId::new(&config))?;
+    Ok(PyBytes::new(py, id.as_bytes()))
 }
 
 #[pymethods]
@@ -141,19 +142,22 @@ impl Group {
         let own_len = own.as_ref().map_or(0, |own| own.as_ref().len()) as u64;
         let len = self.collective(py, |group| group.ibroadcast(root.0, own_len.to_le_bytes()))?;
         let len = u64::from_le_bytes(len) as usize;
-        let all = NewBytes::zeroed(py, len)?;
+        // The other ranks are in the second step already, so this one cannot just try again.
+        let no_memory = |_: &Raised| self.abort(py, "it has no memory for a broadcast");
+        let all = NewBytes::zeroed(py, len).inspect_err(no_memory)?;
         let mut loan = all.buffer.lend();
         self.collective(py, |group| {
             own.iter().for_each(|own| loan.as_mut().copy_from_slice(own.as_ref()));
             group.ibroadcast(root.0, loan)
         })?;
-        Ok(all.finish(len))
+        all.finish(len)
     }
 
     /// Returns every rank's data, by rank. Their sizes may differ.
     fn allgather<'py>(&self, py: Python<'py>, data: Readable) -> Outcome<Bound<'py, PyList>> {
         let blocks = self.collective(py, |group| group.iallgather_each(data.lend()))?;
-        Ok(PyList::new(py, blocks.iter().map(|block| PyBytes::new(py, block)))?)
+        let copies = blocks.iter().map(|block| bytes_of(py, block));
+        Ok(PyList::new(py, copies.collect::<Outcome<Vec<_>>>()?)?)
     }
 
     /// Copies `root`'s buffer into every rank's, which has the same size.
@@ -169,9 +173,10 @@ impl Group {
         &self,
         py: Python<'_>,
         buffer: Writable,
-        sizes: Option<Vec<Int<usize>>>,
+        sizes: Option<&Bound<'_, PyAny>>,
     ) -> Outcome<()> {
-        let sizes = sizes.map(|sizes| sizes.iter().map(|size| size.0).collect::<Vec<_>>());
+        let sizes = sizes.map(collect::<Int<usize>>).transpose()?;
+        let sizes = sizes.map(|sizes| sizes.into_iter().map(|size| size.0).collect::<Vec<_>>());
         let start = |group: &rankwire::Group| match &sizes {
             Some(sizes) => group.iallgatherv(buffer.lend(), sizes),
             None => group.iallgather(buffer.lend()),
@@ -205,7 +210,7 @@ impl Group {
             let message = NewBytes::zeroed(py, room)?;
             let loan = message.buffer.lend();
             match wait(py, || self.inner.irecv(peer, tag.0, loan)) {
-                Ok((envelope, _)) => return Ok((message.finish(envelope.len), envelope.from)),
+                Ok((envelope, _)) => return Ok((message.finish(envelope.len)?, envelope.from)),
                 Err(Raised::Rankwire(error)) if error.cause == Cause::InvalidArgument => {
                     let length = error.evidence.length.map(|length| length as usize);
                     room = length.filter(|&length| length > room).ok_or(error)?;
@@ -331,10 +336,9 @@ impl Group {
     fn joined(
         py: Python<'_>,
         options: Option<&Options>,
-        start: impl FnOnce(&Config) -> Result<Request<rankwire::Group>>,
+        start: impl FnOnce(&Config) -> Result<Request<rankwire::Group>> + Send,
     ) -> Outcome<Self> {
-        let start = |config: Config| start(&config.cancel(Cancel::new()));
-        wait_configured(py, options, start).map(Self::new)
+        wait_configured(py, options, |config| start(&config)).map(Self::new)
     }
 
     /// A rank that is interrupted in a collective is out of step for good, so the others are told.

@@ -11,6 +11,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use rankwire::log::{self, Level};
+use rankwire::socket::thread;
 
 /// While the interpreter is kept busy, records past this many are counted and dropped.
 const MAX_QUEUED: usize = 4096;
@@ -36,7 +37,7 @@ struct Queue {
 pub(crate) fn start(py: Python<'_>) -> PyResult<()> {
     static START: Once = Once::new();
     START.call_once(|| {
-        log::set_sink(Some(Box::new(|level, text| mailbox().post(number(level), text.into()))));
+        log::set_prompt_sink(|level, text| mailbox().post(number(level), text.into()));
         log::enable();
     });
     let lowest: i32 = module(py)?.call_method0(intern!(py, "lowest_level"))?.extract()?;
@@ -91,7 +92,7 @@ impl Mailbox {
         }
         if !self.has_mail.swap(true, SeqCst) {
             // Without a courier, the next call delivers.
-            let _ = std::thread::Builder::new().name("rankwire-log".into()).spawn(|| self.carry());
+            let _ = thread::spawn("rankwire-log", || self.carry());
         }
     }
 

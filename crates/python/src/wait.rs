@@ -4,6 +4,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use rankwire::socket::thread::start_with;
 use rankwire::{Cancel, Cause, Config, Error, Request, Result};
 
 use crate::config::{Options, config};
@@ -31,15 +32,28 @@ pub(crate) fn wait<T: Send>(
     outcome
 }
 
-/// Waits for a request that reads the settings as it starts. It starts while we are attached, or
-/// another Python thread could change the environment as it is read.
+/// Waits for a request that reads the settings as it starts. Its config has a cancel flag.
 pub(crate) fn wait_configured<T: Send>(
     py: Python<'_>,
     options: Option<&Options>,
-    start: impl FnOnce(Config) -> Result<Request<T>>,
+    start: impl FnOnce(Config) -> Result<Request<T>> + Send,
 ) -> Outcome<T> {
-    let request = start(config(py, options)?);
-    wait(py, || request)
+    let request = call_configured(py, options, start)?;
+    let value = wait(py, || Ok(request))?;
+    logging::deliver(py)?;
+    Ok(value)
+}
+
+/// Makes a call that reads the settings, and that may wait for a name, an address or its turn.
+pub(crate) fn call_configured<T: Send>(
+    py: Python<'_>,
+    options: Option<&Options>,
+    call: impl FnOnce(Config) -> Result<T> + Send,
+) -> Outcome<T> {
+    // The environment is copied while we are attached, so no Python thread is changing it.
+    let cancel = Cancel::new();
+    let config = config(py, options)?.freeze_environment().cancel(cancel.clone());
+    wait_on_thread(py, &cancel, || call(config))
 }
 
 /// Waits for a call that has no request, on a thread of its own. `cancel` must end it.
@@ -50,9 +64,8 @@ pub(crate) fn wait_on_thread<T: Send>(
 ) -> Outcome<T> {
     let (sender, mut receiver) = channel();
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new()
-            .spawn_scoped(scope, move || drop(sender.send(call())))
-            .map_err(|error| rankwire::socket::os_error("start a thread", error))?;
+        let run = move || drop(sender.send(call()));
+        let thread = start_with(|| std::thread::Builder::new().spawn_scoped(scope, run))?;
         let receiver = &mut receiver;
         let outcome = in_slices(py, move || match receiver.recv_timeout(SLICE) {
             Ok(result) => result.map(Some),
@@ -66,6 +79,7 @@ pub(crate) fn wait_on_thread<T: Send>(
         }
         drop(py.detach(|| thread.join()));
         cancel.clear();
+        logging::deliver(py)?;
         outcome
     })
 }
@@ -94,11 +108,13 @@ fn in_slices<T: Send>(
 ) -> Outcome<T> {
     loop {
         let result = py.detach(&mut slice);
-        // What was logged on the way to a result comes before it.
-        logging::deliver(py)?;
-        match result? {
-            Some(value) => return Ok(value),
-            None => py.check_signals()?,
+        // Delivery runs Python code, in which Ctrl-C would be raised and the value lost. So what was
+        // logged on the way to a value is left to the courier.
+        if let Ok(Some(value)) = result {
+            return Ok(value);
         }
+        logging::deliver(py)?;
+        result?;
+        py.check_signals()?;
     }
 }

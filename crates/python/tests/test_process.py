@@ -26,6 +26,16 @@ def pester(port):
         stranger.sendall(b"GET / HTTP/1.1\r\nHost: example\r\n\r\n" * 4)
 
 
+def wait_for_listener(address):
+    host, port = address.split(":")
+    for _ in range(3000):
+        with socket.socket() as caller:
+            if caller.connect_ex((host, int(port))) == 0:
+                return
+        time.sleep(0.01)
+    pytest.fail(f"nothing listens at {address}")
+
+
 @pytest.fixture
 def pair(script):
     """`pair(code)` gives rank 0, and a process that runs `code` with rank 1 as `group`."""
@@ -163,3 +173,57 @@ def test_nothing_is_left_behind(job):
         job(2, lambda group: group.split(0).allgather(b"x"))
     time.sleep(0.2)
     assert all(now <= then for now, then in zip(held(), before, strict=True))
+
+
+def test_ctrl_c_and_other_threads_work_while_a_join_waits_for_its_turn(script, free_port):
+    root = f"127.0.0.1:{free_port()}"
+    holder = script("rankwire.Group.join(0, 2, root=sys.argv[1], job_key='k', name='first')", root)
+    wait_for_listener(root)
+    process = script(
+        "import threading; threading.Timer(0.3, print, ['waiting']).start()\n"
+        "rankwire.Group.join(0, 2, root=sys.argv[1], job_key='k', name='second', timeout='none')",
+        root,
+    )
+    interrupt(process)
+    assert "KeyboardInterrupt" in process.finish(-signal.SIGINT)[1]
+    assert holder.poll() is None
+
+
+def test_ctrl_c_in_a_log_handler_cannot_drop_a_finished_receive(script):
+    process = script("""
+import logging, os, threading
+busy, over = threading.Event(), threading.Event()
+class Handler(logging.Handler):
+    def handle(self, record):
+        if threading.current_thread() is threading.main_thread() and not over.is_set():
+            raise KeyboardInterrupt
+        busy.set(), over.wait()
+def warn():
+    try: rankwire._native.launch()
+    except rankwire.Error: pass
+group = rankwire.Group.join(0, 1)
+group.send(b"kept", 0)
+logging.getLogger("rankwire").addHandler(Handler())
+os.environ["RANKWIRE_KEY"] = "is no setting"
+# The first record keeps the courier busy, so the second is still queued when the receive ends.
+warn(), busy.wait(), warn()
+try: print(group.recv(0))
+finally: over.set()
+""")
+    assert process.finish()[0] == "(b'kept', 0)\n"
+
+
+def test_a_call_with_no_memory_raises_and_loses_nothing(pair):
+    group, process = pair("""
+import itertools, resource
+def cause(call):
+    try: call()
+    except rankwire.Error as error: return error.cause
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (32 << 20), -1))
+print(cause(lambda: group.recv(0)), cause(lambda: group.allgather_into(bytearray(), itertools.repeat(0))))
+resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+print(len(group.recv(0)[0]) >> 20)
+""")
+    group.send(bytes(100 << 20), 1)
+    assert process.finish()[0] == "limit-exceeded limit-exceeded\n100\n"

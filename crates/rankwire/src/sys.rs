@@ -65,3 +65,10 @@ pub(crate) fn set_nested_interest(outer: &Poller, inner: &Poller, wakes: bool) -
     let result = unsafe { libc::epoll_ctl(outer, libc::EPOLL_CTL_MOD, inner, &mut event) };
     Errno::result(result).map(drop).map_err(|errno| os_error("hand the sockets over", errno))
 }
+
+/// Has a normal exit call `function`, as does unloading this library.
+#[cfg(feature = "log")]
+pub(crate) fn at_exit(function: extern "C" fn()) {
+    // SAFETY: the function takes nothing, and the C library calls it before its code is unloaded.
+    unsafe { libc::atexit(function) };
+}

@@ -1,6 +1,7 @@
 //! C and C++ programs, built outside the checkout against an installed rankwire.
 
 mod api;
+mod guest;
 mod libraries;
 
 use std::path::{Path, PathBuf};

@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd, IntoRawFd};
 use std::time::Duration;
 
+use rankwire::Result;
 use rankwire::proxy::{Client, Handle, Op, Reply, Request};
-use rankwire::{Cause, Error, Result};
+use rankwire::socket::memory;
 
 use super::{RANKWIRE_MAX_FDS, rankwire_payload};
 use crate::argument::{Later, natural, required};
@@ -181,10 +182,7 @@ fn malloc_copy(bytes: &[u8]) -> Result<*mut c_void> {
     // SAFETY: any size may be asked for.
     let copy = unsafe { libc::malloc(bytes.len()) };
     if copy.is_null() {
-        return Err(Error::new(
-            Cause::LimitExceeded,
-            format!("cannot allocate {} bytes", bytes.len()),
-        ));
+        return Err(memory::exhausted(bytes.len()));
     }
     // SAFETY: the block is new, and that long.
     unsafe { copy.copy_from_nonoverlapping(bytes.as_ptr().cast(), bytes.len()) };

@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use rankwire::proxy::{
     Call, Handler, HandlerError, MAX_MESSAGE, Message, Reason, Release, Responder, Step,
 };
+use rankwire::socket::memory;
 use rankwire::{Cause, Error, Result};
 
 use super::rankwire_payload;
@@ -293,6 +294,7 @@ unsafe fn message(payload: Option<&rankwire_payload>) -> Result<Message> {
             format!("the reply has {} bytes, and the limit is {MAX_MESSAGE}", bytes.len());
         return Err(Error::new(Cause::LimitExceeded, summary));
     }
-    fds.into_iter()
-        .try_fold(Message::from(bytes.to_vec()), |message, fd| Ok(message.with_fd(copy(fd)?)))
+    fds.into_iter().try_fold(Message::from(memory::copy_of(bytes)?), |message, fd| {
+        Ok(message.with_fd(copy(fd)?))
+    })
 }

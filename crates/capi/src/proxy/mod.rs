@@ -7,8 +7,8 @@ pub mod service;
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 
-use rankwire::Result;
 use rankwire::proxy::{self, Handle, Op};
+use rankwire::{Cause, Error, Result};
 
 use crate::argument::{descriptor, items};
 
@@ -65,6 +65,11 @@ impl rankwire_payload {
     /// # Safety
     /// Its pointers are as the header says.
     unsafe fn read(&self) -> Result<(&[u8], Vec<BorrowedFd<'_>>)> {
+        if self.nfds > RANKWIRE_MAX_FDS {
+            let summary =
+                format!("a message has at most {RANKWIRE_MAX_FDS} descriptors, not {}", self.nfds);
+            return Err(Error::new(Cause::LimitExceeded, summary));
+        }
         // SAFETY: this function's contract.
         unsafe {
             let fds = items(self.fds, self.nfds, "fds")?.iter().map(|&fd| descriptor(fd));

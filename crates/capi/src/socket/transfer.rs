@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use rankwire::socket::memory;
 use rankwire::socket::{self, Received, Transfer};
 use rankwire::{Error, Result};
 
@@ -125,8 +126,10 @@ unsafe fn progress(list: &mut [rankwire_transfer], timeout_ms: c_int) -> Result<
     let settings = handle::get(first.socket)?.settings.clone();
 
     // Threads that lock sockets in the same order cannot deadlock.
-    let mut list: Vec<_> = list.iter_mut().collect();
-    list.sort_by_key(|item| item.socket);
+    let (given, mut list) = (list, Vec::new());
+    memory::reserve(&mut list, given.len())?;
+    list.extend(given);
+    list.sort_unstable_by_key(|item| item.socket);
     if list.windows(2).any(|pair| pair[0].socket == pair[1].socket) {
         return Err(Error::invalid(
             "two transfers name one socket: put its send and its receive in one",
