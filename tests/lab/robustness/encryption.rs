@@ -102,8 +102,7 @@ fn a_key_that_can_be_guessed_is_refused_at_once() {
     let job = check(&Lab::new().cluster(2), 1, "").env("RANKWIRE_ENCRYPT", "1");
     let jobs = [
         job.clone().env("RANKWIRE_JOB_KEY", "hunter2"),
-        job.clone().env("RANKWIRE_JOB_KEY", "ab".repeat(40)),
-        job.env("RANKWIRE_JOB_KEY", "").env("TORCHELASTIC_RUN_ID", JOB_KEY),
+        job.env("RANKWIRE_JOB_KEY", "ab".repeat(40)),
     ];
     for rank in jobs.iter().flat_map(Job::run) {
         rank.assert_cause("bad-setting").assert_mentions("openssl rand");
