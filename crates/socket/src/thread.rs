@@ -3,7 +3,7 @@
 use std::io;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
-use rankwire_proto::Result;
+use rankwire_proto::{Cause, Error, Result};
 
 use crate::os_error;
 pub use crate::sys::thread::JoinHandle;
@@ -22,5 +22,12 @@ pub fn start_with<T>(start: impl FnOnce() -> io::Result<T>) -> Result<T> {
         ours.thread_set_mask()?;
         thread
     };
-    start().map_err(|error| os_error("start a thread", error))
+    start().map_err(|error| match error.raw_os_error() {
+        Some(libc::EAGAIN | libc::ENOMEM) => {
+            Error::new(Cause::LimitExceeded, "cannot start a thread")
+                .with_likely("the process is at its limit of memory or of threads")
+                .with_advice("look at `ulimit -v`, `ulimit -u` and the container's pids.max")
+        }
+        _ => os_error("start a thread", error),
+    })
 }

@@ -193,3 +193,12 @@ fn calls_that_pile_up_before_a_proxy_that_does_not_read_end_at_the_limit() {
         }
     });
 }
+
+#[test]
+fn a_thread_that_has_no_room_for_its_stack_is_refused() {
+    in_own_process(MEBIBYTES, || {
+        let service = Service::new(Hoarder).unwrap();
+        limit_memory_to_more_mebibytes(1);
+        assert_fails(service.spawn(), Cause::LimitExceeded, "thread");
+    });
+}

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -132,7 +133,10 @@ impl Writer {
             state.is_in_sink = matches!(destination, Destination::Sink(_));
             MutexGuard::unlocked(&mut state, || match destination {
                 Destination::Stderr => write_to_stderr(record.line().as_bytes()),
-                Destination::Sink(sink) => sink(record.level, &record.text),
+                // The panic hook has reported a panic, and the log goes on.
+                Destination::Sink(sink) => {
+                    let _ = catch_unwind(AssertUnwindSafe(|| sink(record.level, &record.text)));
+                }
                 Destination::Prompt(sink) => sink(record.level, &record.text),
             });
             state.is_in_sink = false;
