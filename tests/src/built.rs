@@ -36,6 +36,11 @@ pub fn static_library() -> &'static Path {
     find(&LIBRARIES, "librankwire.a")
 }
 
+/// `librankwire_nccl.so`, which is both of NCCL's plugins.
+pub fn nccl_plugin() -> &'static Path {
+    find(&LIBRARIES, "librankwire_nccl.so")
+}
+
 /// A Python that has the wheel, and the PyTorch of the `python` peer.
 pub fn python() -> &'static Path {
     static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -15,6 +15,7 @@
 
 pub mod bad_networks;
 pub mod built;
+mod flow_caps;
 mod lab;
 pub mod peers;
 mod process;
@@ -26,6 +27,7 @@ mod wait;
 
 use std::path::Path;
 
+pub use flow_caps::cap_flows;
 pub use lab::{Host, Lab, Nic, Switch};
 pub use nix::sys::signal::Signal;
 pub use process::{JOB_KEY, Job, Outcome, Process, Program, RunningJob, rankwire};

@@ -23,6 +23,11 @@ pub fn nccl_library() -> PathBuf {
     path("nccl", "nvidia/nccl/lib/libnccl.so.2")
 }
 
+/// The `libnccl.so.2` of a release that knows only version 6 of the net plugin's interface.
+pub fn old_nccl_library() -> PathBuf {
+    path("nccl-old", "nvidia/nccl/lib/libnccl.so.2")
+}
+
 /// The real NCCL's selector, sockets and bootstrap as a command: see `tests/peers/nccl_peer.py`.
 pub fn nccl(words: &str) -> Program {
     Program::new("python3")

@@ -1,0 +1,106 @@
+//! The NICs that NCCL should use, for both plugins.
+
+use std::net::IpAddr;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rankwire_iface::{Candidate, Host, Kind, Needs, Route, Selection, Target, is_link_local};
+use rankwire_proto::error::Phase;
+use rankwire_proto::{Cause, Error, Result};
+use rankwire_socket::settings::{Setting, Sources};
+use rankwire_socket::{SocketSettings, os_error, thread};
+
+/// NCCL's `MAX_IFS`.
+const MAX_NICS: usize = 16;
+/// The root is only a hint, so a slow name server may not hold the job up for long.
+const NAME_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The selector's choice, and the other NICs that NCCL may spread its channels over.
+#[derive(Debug)]
+pub(crate) struct Nics {
+    /// Best first, and never empty.
+    pub(crate) all: Vec<Candidate>,
+    /// The user named them, so bytes belong on them whatever the routing table says.
+    pub(crate) are_named: bool,
+    /// An address for peers that cannot reach a NIC's own: the one that reaches the root.
+    pub(crate) last_resort: IpAddr,
+}
+
+impl Nics {
+    pub(crate) fn choose(settings: &SocketSettings, sources: &Sources) -> Result<Self> {
+        let selector = settings.interfaces.clone().unwrap_or_default();
+        let host = selector.read_host().map_err(|e| os_error("list this host's interfaces", e))?;
+        let route = route_to_root(sources);
+        let selection = selector.select(&host, &Needs { family: settings.family, route });
+        let Some(best) = selection.selected.first().cloned() else {
+            return Err(no_interface(sources, &selection));
+        };
+        let are_named = selector.names_interfaces();
+        let source = route.and_then(|route| route.source).filter(|&source| {
+            are_named && !selector.excludes_interfaces() && is_like(source, best.address)
+        });
+        let mut all = selection.selected;
+        all.retain(|nic| is_like(nic.address, best.address));
+        all.retain(|nic| are_named || is_same_fabric(&host, nic, &best));
+        all.truncate(MAX_NICS);
+        Ok(Self { all, are_named, last_resort: source.unwrap_or(best.address) })
+    }
+}
+
+/// NCCL pairs any NIC of one host with any of another, so all must be of one family and scope.
+fn is_like(a: IpAddr, b: IpAddr) -> bool {
+    let class = |ip: IpAddr| (ip.is_ipv4(), ip.is_loopback(), is_link_local(ip));
+    class(a) == class(b)
+}
+
+/// By itself NCCL uses either InfiniBand's interfaces or the others. It also uses tunnels and
+/// bridges, and hangs on them, so those are kept only beside their like.
+fn is_same_fabric(host: &Host, nic: &Candidate, best: &Candidate) -> bool {
+    let kind = |nic: &Candidate| match host.interface(nic.index).map(|interface| interface.kind) {
+        _ if nic.name.starts_with("ib") => Some(Kind::InfiniBand),
+        // A container's NIC is a veth.
+        Some(Kind::Veth) => Some(Kind::Ethernet),
+        kind => kind,
+    };
+    kind(nic) == kind(best)
+}
+
+fn route_to_root(sources: &Sources) -> Option<Route> {
+    let root: Target = match sources.setting(Setting::Root) {
+        Some(root) => root.value().parse().ok()?,
+        None => {
+            let by_launchers = ["MASTER_ADDR", "SLURM_STEP_NODELIST"];
+            let root = by_launchers.iter().find_map(|name| sources.environment(name))?;
+            Target::parse_host(root.value()).ok()?
+        }
+    };
+    // Every link has a route to fe80::/64, so the kernel's choice among them means nothing.
+    let mut ips = resolve(root)?.into_iter().filter(|&ip| ip.is_ipv4() || !is_link_local(ip));
+    ips.find_map(|ip| rankwire_iface::route(ip).ok())
+}
+
+fn resolve(root: Target) -> Option<Vec<IpAddr>> {
+    if let Some(ip) = root.ip() {
+        return Some(vec![ip]);
+    }
+    // The system's resolver takes no deadline.
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn("rankwire-dns", move || drop(sender.send(root.resolve()))).ok()?;
+    let addresses = receiver.recv_timeout(NAME_PATIENCE).ok()?.ok()?;
+    Some(addresses.iter().map(|address| address.ip()).collect())
+}
+
+fn no_interface(sources: &Sources, selection: &Selection) -> Error {
+    let summary = match sources.setting(Setting::Interfaces) {
+        Some(given) => format!("{given} selects no usable interface"),
+        None => "this host has no usable interface".to_owned(),
+    };
+    let mut skipped: Vec<_> = selection.skipped.iter().collect();
+    skipped.sort_by_key(|nic| !nic.reason.is_fault());
+    let mut error = Error::new(Cause::NoInterface, summary)
+        .with_phase(Phase::Setup)
+        .with_advice("`rankwire ifaces` shows what this host has");
+    let notes = skipped.iter().take(MAX_NICS).map(|nic| format!("{} {}", nic.name, nic.reason));
+    error.evidence.notes = notes.collect();
+    error
+}

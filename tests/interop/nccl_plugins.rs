@@ -1,1 +1,0 @@
-//! The real NCCL, with the env plugin and the net plugin.
