@@ -132,6 +132,10 @@ impl Job {
     pub fn finish(mut self) -> (Vec<(usize, Option<Cause>)>, u64) {
         let limit = self.mesh.now + 4 * TIMEOUT;
         self.apply(&Operation::Settle);
+        // A request has no deadline until it is waited for.
+        for (node, rank) in self.mesh.nodes.iter_mut().zip(&self.ranks) {
+            rank.pending.iter().for_each(|&(request, _)| node.set_blocking(request, true));
+        }
         while let Some(rank) = (0..self.ranks.len()).find(|&rank| self.is_waiting(rank)) {
             let node = &self.mesh.nodes[rank];
             let has_hope = node.poll_timeout().is_some() && self.mesh.now < limit;
@@ -212,7 +216,7 @@ impl Job {
             Call::Release => {
                 self.excused.extend([Cause::PeerExited, Cause::InvalidArgument, Cause::Aborted]);
                 own.groups.extract_if(.., |(id, _)| *id == group).next();
-                node.release(group);
+                return Ok(Some((node.close(group), Expected::Anything)));
             }
             Call::Leave => {
                 self.excused.extend([Cause::PeerExited, Cause::InvalidArgument, Cause::Aborted]);

@@ -40,16 +40,24 @@ fn assert_true_variant(seed: u64, network: u64, faults: &[(Duration, Fault)]) {
 #[test]
 fn one_or_two_faults_at_random_moments() {
     let all = seeds(10_000);
+    let mut untrue = Vec::new();
     let mut seen = HashMap::<_, u32>::new();
     for seed in all.clone() {
         let trial = Trial::new(seed);
         let run = trial.run();
-        let untrue = trial.judge(&run);
-        assert_eq!(untrue, None, "this process's error is untrue, in {trial:?}\n{run}");
+        if let Some(process) = trial.judge(&run) {
+            let Trial { scenario, slips, .. } = &trial;
+            eprintln!(
+                "process {process} errs untruly after {:?} {slips:?}: {run}",
+                scenario.faults
+            );
+            untrue.push(seed);
+        }
         if let Some(error) = run.survivors().find_map(|(_, ending)| ending.error.as_ref()) {
             *seen.entry((error.cause, error.phase)).or_default() += 1;
         }
     }
+    assert!(untrue.is_empty(), "these seeds end with an untrue cause: {untrue:?}");
     // The faults must land everywhere, or the runs prove little.
     let (join, call, dial) = (Some(Phase::Join), Some(Phase::Call), Some(Phase::Dial));
     let expected: [(Cause, &[_]); _] = [
@@ -305,9 +313,9 @@ fn a_failed_group_does_not_cut_short_what_a_healthy_one_has_sent() {
 #[test]
 fn a_rank_that_was_stopped_does_not_blame_itself() {
     // In some of these it wakes while its peer still remembers having had no answer from it.
-    for stopped in (10_900..11_500).step_by(50) {
+    for stopped in (1_000..1_600).step_by(50) {
         let stop = Fault::Stop(0, Some(stopped * MS));
-        let run = Scenario::new(1, 0..3).with_fault(50 * MS, stop).run(async |world| {
+        let run = Scenario::new(1, 0..3).with_fault(9_950 * MS, stop).run(async |world| {
             world.receive(Some([1, 0, 1][world.rank() as usize]), 0).await.map(drop)
         });
         let warning = run.endings[0].warnings.first().expect("a warning");

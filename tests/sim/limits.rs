@@ -53,7 +53,7 @@ fn open_groups() {
         failure(world.split(Some(0), 0).await, Cause::LimitExceeded);
         failure(world.subset(&[0]), Cause::LimitExceeded);
         failure(world.shrink(&[]).await, Cause::LimitExceeded);
-        last.close();
+        last.close().await?;
         world.split(Some(0), 0).await.map(drop)
     });
     run.assert_ok();
@@ -61,18 +61,21 @@ fn open_groups() {
 }
 
 #[test]
-fn unclaimed_messages() {
+fn a_sender_that_outruns_its_receiver_is_held_back() {
     let run = Scenario::calm(0..2).run(async |world| {
-        let count = CREDIT_WINDOW / 128 + MAX_UNCLAIMED;
-        if world.rank() == 0 {
-            for _ in 0..count {
-                world.send(1, 0, Vec::new()).await?;
-            }
-            failure(world.send(1, 0, Vec::new()).await, Cause::LimitExceeded);
-        }
-        world.barrier().await?;
+        let message = |number: usize| (number as u32).to_le_bytes().to_vec();
+        let count = CREDIT_WINDOW / (128 + 4) + MAX_UNCLAIMED;
         if world.rank() == 1 {
-            world.receive(Some(0), 0).await?;
+            world.sleep(5 * SECOND).await;
+            for number in 0..count + 1000 {
+                assert_eq!(world.receive(Some(0), 0).await?.1, message(number));
+            }
+            assert!(world.now() < 6 * SECOND, "a backlog takes no round trip for each message");
+            return Ok(());
+        }
+        for number in 0..count + 1000 {
+            world.send(1, 0, message(number)).await?;
+            assert_eq!(world.now() > 5 * SECOND, number >= count, "message {number}");
         }
         Ok(())
     });

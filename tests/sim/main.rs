@@ -1,31 +1,23 @@
 //! The group's state machines, in the simulator.
 
+mod closing;
 mod collectives;
 mod faults;
 mod join;
 mod limits;
 mod messages;
+mod recovery;
 mod requests;
 mod subgroups;
+mod time;
 
-use std::ops::Range;
 use std::time::Duration;
 
 use rankwire_proto::{Cause, Error, Result};
-use rankwire_tests::sim::Run;
+use rankwire_tests::sim::{Run, seeds};
 
 const MS: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
-
-/// The seeds of a property test, unless `SEEDS=7` or `SEEDS=0..1000000` names others.
-fn seeds(count: u64) -> Range<u64> {
-    let Ok(given) = std::env::var("SEEDS") else { return 0..count };
-    let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number or a range");
-    match given.split_once("..") {
-        Some((first, end)) => number(first)..number(end),
-        None => number(&given)..number(&given) + 1,
-    }
-}
 
 /// Ranks in blocks, so many to a host.
 fn blocks(hosts: u32, each: u32) -> impl Iterator<Item = u32> {

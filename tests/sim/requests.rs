@@ -146,7 +146,7 @@ fn closing_a_group_ends_its_requests() {
         let part = world.split(Some(0), 0).await?.unwrap();
         let receive = part.node().receive(part.id, None, 0, None)?;
         let id = part.id;
-        part.close();
+        part.close().await?;
         failure(world.wait(receive).await, Cause::InvalidArgument);
         let late = world.node().collective(id, Collective::Barrier, Buffer::default());
         failure(late, Cause::InvalidArgument);

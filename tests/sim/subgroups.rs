@@ -28,7 +28,7 @@ fn survivors_shrink_away_any_dead_rank() {
                 assert_eq!(dead, [victim], "{error}");
                 let rest = world.shrink(&dead).await?;
                 assert_eq!(rest.rank(), world.rank() - u32::from(world.rank() > victim));
-                world.close();
+                world.close().await?;
                 script.play(&rest).await
             });
         run.assert_ok();
@@ -107,7 +107,7 @@ fn an_abort_fails_one_group_and_a_subgroup_outlives_its_parent() {
             let error = failure(doomed.barrier().await, Cause::Aborted);
             assert!(error.summary.contains("a reason") && world.now() < SECOND);
             world.barrier().await?;
-            world.close();
+            world.close().await?;
             Step::Shift(1, 200_000).play(&kept, 0).await?;
             Step::Allgather(20_000).play(&kept, 1).await
         });

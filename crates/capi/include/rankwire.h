@@ -874,7 +874,8 @@ int rankwire_wait(struct rankwire_request *request, int timeout_ms, int *done);
 
 // Frees a request, whose buffers are then the caller's again. If it is still in flight, a receive
 // is withdrawn and leaves its message for the next one, a join or a proxy call is given up, and a
-// send or a collective counts as made and finishes unseen.
+// send or a collective counts as made and finishes unseen, on a copy of its buffer. If there is no
+// room for that, this waits for the call to end.
 int rankwire_request_free(struct rankwire_request *request);
 
 // Lists this host's interfaces: the selected ones, best first, and then the rest. They are judged

@@ -45,7 +45,8 @@ pub extern "C" fn rankwire_wait(
 
 /// Frees a request, whose buffers are then the caller's again. If it is still in flight, a receive
 /// is withdrawn and leaves its message for the next one, a join or a proxy call is given up, and a
-/// send or a collective counts as made and finishes unseen.
+/// send or a collective counts as made and finishes unseen, on a copy of its buffer. If there is no
+/// room for that, this waits for the call to end.
 #[unsafe(no_mangle)]
 pub extern "C" fn rankwire_request_free(request: *mut rankwire_request) -> c_int {
     boundary(|| {

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
+use crate::group::limits::MAX_RANKS;
+
 /// A message shows this many ranges, and counts the rest.
 const RANGES_SHOWN: usize = 24;
 
@@ -40,6 +42,14 @@ impl RankSet {
     /// Adds every rank of `other`.
     pub fn merge(&mut self, other: &RankSet) {
         other.ranges().for_each(|range| self.insert_range(range));
+    }
+
+    /// Drops the ranks from `end` up.
+    pub fn retain_below(&mut self, end: u32) {
+        self.ranges.retain(|range| range.0 < end);
+        if let Some(last) = self.ranges.last_mut() {
+            last.1 = last.1.min(end - 1);
+        }
     }
 
     /// Whether `rank` is in the set.
@@ -87,6 +97,7 @@ impl From<Vec<(u32, u32)>> for RankSet {
         ranges.sort_unstable();
         let mut set = Self::default();
         ranges.into_iter().for_each(|(first, last)| set.insert_range(first..=last));
+        set.retain_below(MAX_RANKS);
         set
     }
 }
@@ -127,5 +138,6 @@ mod tests {
     #[test]
     fn mends_ranges_from_the_wire() {
         assert_eq!(RankSet::from(vec![(9, 2), (4, 6), (0, 5)]).to_string(), "0-6");
+        assert_eq!(RankSet::from(vec![(0, u32::MAX)]).len(), super::MAX_RANKS as usize);
     }
 }

@@ -16,7 +16,8 @@ type Step<T> = Box<dyn FnMut(Patience) -> Result<Option<T>> + Send>;
 /// A call in flight, which goes on whether or not anyone waits for it.
 ///
 /// Dropping it withdraws a receive, whose message stays for the next one, and gives up a join. A
-/// send or a collective counts as made, and finishes unseen.
+/// send or a collective counts as made, and finishes unseen on a copy of its buffer. If there is no
+/// room for that, dropping it waits for the call to end.
 #[must_use = "a request's result, and its error, come from `wait` or `test`"]
 pub struct Request<T> {
     /// `None` once it has given its result.
@@ -27,6 +28,7 @@ pub struct Request<T> {
 pub(crate) struct Ticket {
     engine: Arc<Engine>,
     id: Option<RequestId>,
+    may_wait_in_drop: bool,
 }
 
 /// A caller's buffer, which comes back through `home` when the node lets go of it.
@@ -55,6 +57,11 @@ impl<T> Request<T> {
     /// Like [`wait`](Self::wait), but gives `None` after `timeout`, with the call still in flight.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<T>> {
         self.advance(Instant::now().checked_add(timeout).map_or(Patience::Full, Patience::Until))
+    }
+
+    /// Drops the request with no wait. Where dropping would have waited, this aborts the group.
+    pub fn abandon(mut self) {
+        let _ = self.advance(Patience::Last);
     }
 
     /// The same request, with `change` applied to its result.
@@ -106,7 +113,7 @@ impl<T> Request<T> {
 impl Request<Outcome> {
     /// The request of a node, or with no id one that has ended.
     pub(crate) fn of_node(engine: &Arc<Engine>, id: Option<RequestId>) -> Self {
-        let mut ticket = Ticket { engine: engine.clone(), id };
+        let mut ticket = Ticket { engine: engine.clone(), id, may_wait_in_drop: true };
         Self::new(move |patience| ticket.advance(patience))
     }
 }
@@ -120,6 +127,10 @@ impl<T> fmt::Debug for Request<T> {
 impl Ticket {
     fn advance(&mut self, patience: Patience) -> Result<Option<Outcome>> {
         let Some(id) = self.id else { return Ok(Some(Outcome::default())) };
+        if let Patience::Last = patience {
+            self.may_wait_in_drop = false;
+            return Ok(None);
+        }
         let result = self.engine.lock()?.wait_for(id, patience)?;
         self.id = self.id.filter(|_| result.is_none());
         result.transpose()
@@ -129,7 +140,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         if let Some((id, Ok(mut locked))) = self.id.map(|id| (id, self.engine.lock())) {
-            locked.node.abandon(id);
+            locked.abandon(id, self.may_wait_in_drop);
         }
     }
 }

@@ -74,6 +74,13 @@ impl Wires {
         }
     }
 
+    /// Tells the machine how much of what it has written the peer's host has yet to acknowledge.
+    pub(crate) fn report_delivery(&mut self, link: LinkId, machine: &mut impl Machine) {
+        if let Some(connection) = self.get(link) {
+            machine.handle_unacknowledged(link, unacknowledged(connection));
+        }
+    }
+
     /// Whether the driver must come back without sleeping.
     pub(crate) fn has_unfinished(&self) -> bool {
         !self.unfinished.is_empty()
@@ -145,9 +152,15 @@ impl Wires {
                 Ok(Received::Blocked) if wire.broken.is_none() => return,
                 end => {
                     wire.ended = true;
+                    machine.handle_unacknowledged(link, unacknowledged(&wire.connection));
                     machine.handle_end(link, wire.broken.clone().or(end.err()));
                 }
             }
         }
     }
+}
+
+/// A Unix socket has no wire, so what is written to it is on the peer's host.
+fn unacknowledged(connection: &Connection) -> u64 {
+    if connection.is_unix() { 0 } else { connection.unsent() }
 }

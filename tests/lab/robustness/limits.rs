@@ -90,20 +90,23 @@ fn open_groups() {
 }
 
 #[test]
-fn unclaimed_messages() {
+fn unclaimed_messages_hold_their_sender_back() {
+    const FIT: usize = CREDIT_WINDOW / (128 + 8) + MAX_UNCLAIMED;
     in_own_process(256, || {
+        let sent = AtomicUsize::new(0);
         local_job(2, |group| {
-            let mut count = [0; 8];
-            if group.rank() == 0 {
-                let send = |number: usize| group.send(1, 0, &number.to_le_bytes());
-                let sent = (0..10 * MAX_UNCLAIMED).find(|&n| send(n).is_err()).unwrap();
-                assert_over(send(sent), MAX_UNCLAIMED);
-                assert!(sent >= MAX_UNCLAIMED);
-                count = sent.to_le_bytes();
+            if group.rank() == 1 {
+                wait_until("the limit is reached", || sent.load(Ordering::Relaxed) >= FIT);
+                thread::sleep(MOMENT);
+                assert_eq!(sent.load(Ordering::Relaxed), FIT);
             }
-            group.broadcast(0, &mut count).unwrap();
-            for number in (0..usize::from_le_bytes(count)).filter(|_| group.rank() == 1) {
-                assert_eq!(group.recv_vec(0, 0).unwrap().1, number.to_le_bytes());
+            for number in 0..FIT + 1000 {
+                if group.rank() == 0 {
+                    group.send(1, 0, &number.to_le_bytes()).unwrap();
+                    sent.fetch_add(1, Ordering::Relaxed);
+                } else {
+                    assert_eq!(group.recv_vec(0, 0).unwrap().1, number.to_le_bytes());
+                }
             }
         });
     });

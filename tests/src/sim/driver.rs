@@ -103,7 +103,14 @@ impl Driver<'_, '_> {
         }
     }
 
+    fn report_delivery(&mut self, link: LinkId) {
+        let Some(&Some(id)) = self.process.links.get(link.0) else { return };
+        let len = self.network.unacknowledged(id);
+        self.brain().with(|machine| machine.handle_unacknowledged(link, len));
+    }
+
     fn end(&mut self, link: LinkId, error: Option<Error>) {
+        self.report_delivery(link);
         self.brain().with(|machine| machine.handle_end(link, error));
     }
 
@@ -150,6 +157,8 @@ impl Driver<'_, '_> {
             Action::Close(link) => self.close_link(link),
             Action::StopListening => self.addresses().take(1).for_each(|a| self.stop_listening(a)),
             Action::CheckLink(link, waited) => self.check_link(link, waited),
+            Action::CheckDelivery(link) => self.report_delivery(link),
+            Action::Failed(_) => {}
             Action::Asked(asker) => {
                 let answer =
                     Answer::Listening { report: ListenerReport::default(), moved_to: None };

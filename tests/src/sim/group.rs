@@ -131,9 +131,9 @@ impl Group {
         outcome.group.map(|(id, members)| Group { shared: self.shared.clone(), id, members })
     }
 
-    /// Closes this handle.
-    pub fn close(self) {
-        self.node().release(self.id);
+    /// Closes this handle, and blocks until what the group has sent is delivered.
+    pub async fn close(self) -> Result<()> {
+        self.call(|node, id| Ok(node.close(id))).await.map(drop)
     }
 }
 

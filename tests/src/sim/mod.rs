@@ -30,3 +30,13 @@ pub use self::run::{Ending, Run};
 pub use self::scenario::{Costs, Fault, Launch, Pipes, Root, Scenario};
 pub use self::script::{Script, Step, pattern};
 pub use self::trial::{Slip, Trial};
+
+/// The seeds of a property test, unless `SEEDS=7` or `SEEDS=0..1000000` names others.
+pub fn seeds(count: u64) -> std::ops::Range<u64> {
+    let Ok(given) = std::env::var("SEEDS") else { return 0..count };
+    let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number or a range");
+    match given.split_once("..") {
+        Some((first, end)) => number(first)..number(end),
+        None => number(&given)..number(&given) + 1,
+    }
+}

@@ -75,6 +75,8 @@ struct Socket {
     blocked: bool,
     /// What it has written and its peer has not read.
     unread: usize,
+    /// What it has written and its peer's host has not got.
+    on_the_way: usize,
     /// When its last segment gets there. Later ones must not pass it.
     last_due: Duration,
 }
@@ -176,6 +178,11 @@ impl Network {
         self.sockets[id].blocked
     }
 
+    /// Acknowledgements take no time here.
+    pub(super) fn unacknowledged(&self, id: SocketId) -> u64 {
+        if self.is_remote(id) { self.sockets[id].on_the_way as u64 } else { 0 }
+    }
+
     pub(super) fn note_read(&mut self, id: SocketId, len: usize, now: Duration) {
         let writer = &mut self.sockets[id ^ 1];
         writer.unread -= len;
@@ -198,6 +205,7 @@ impl Network {
         };
         let socket = &mut self.sockets[id];
         socket.unread += len;
+        socket.on_the_way += len;
         socket.last_due = socket.last_due.max(due);
         let due = socket.last_due;
         self.schedule(due, event);
@@ -240,6 +248,9 @@ impl Network {
             Segment::Reset => {
                 let socket = &mut self.sockets[id];
                 return std::mem::take(&mut socket.open).then_some(socket.owner);
+            }
+            Segment::Bytes(ref bytes) if self.sockets[id].open => {
+                self.sockets[id ^ 1].on_the_way -= bytes.len();
             }
             _ => {}
         }

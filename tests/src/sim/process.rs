@@ -174,7 +174,7 @@ impl Driver<'_, '_> {
             return true;
         }
         let alarm = rank.alarm.get().is_some_and(|at| at <= self.now);
-        if !node.take_any_ended() && !alarm {
+        if node.drain_ended().count() == 0 && !alarm {
             return false;
         }
         match self.process.life {
@@ -194,7 +194,9 @@ impl Driver<'_, '_> {
             },
             Life::Leaving(request) => {
                 if let Some(result) = node.poll_request(request) {
-                    self.process.ending.error = self.process.ending.error.take().or(result.err());
+                    if let (Err(error), None) = (result, &self.process.ending.error) {
+                        self.note_error(error);
+                    }
                     self.go();
                 }
             }
@@ -228,10 +230,17 @@ impl Driver<'_, '_> {
         self.process.ending.joined_at = Some(self.now);
     }
 
+    fn note_error(&mut self, error: Error) {
+        self.process.ending.error = Some(error);
+        self.process.ending.failed_at = Some(self.now);
+    }
+
     fn finish(&mut self, result: Result<()>) {
         let exits = result.is_err() && self.job.scenario.launches[self.index].exits_on_error;
-        (self.process.ending.finished_at, self.process.ending.error) =
-            (Some(self.now), result.err());
+        self.process.ending.finished_at = Some(self.now);
+        if let Err(error) = result {
+            self.note_error(error);
+        }
         if let Some(rank) = self.process.rank().cloned() {
             self.process.ending.in_subgroup = rank.last_used.get() != GroupId::WORLD;
             self.process.ending.world_failed = rank.node.borrow().failure(GroupId::WORLD).is_some();

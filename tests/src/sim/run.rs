@@ -32,6 +32,8 @@ pub struct Ending {
     pub gone_at: Option<Duration>,
     /// What its `init`, its program or else its close failed with.
     pub error: Option<Error>,
+    /// When it got that error.
+    pub failed_at: Option<Duration>,
     /// Its program's last call was on a subgroup.
     pub in_subgroup: bool,
     /// The group of all ranks had failed when it finished.

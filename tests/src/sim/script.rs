@@ -168,6 +168,5 @@ async fn play_part(whole: &Group, part: Group, ranks: &[u32], script: &Script) -
     assert!(members.eq(ranks.iter().map(|&rank| whole.members.world_rank(rank))));
     assert_eq!(ranks[part.rank() as usize], whole.rank());
     Box::pin(script.play(&part)).await?;
-    part.close();
-    Ok(())
+    part.close().await
 }

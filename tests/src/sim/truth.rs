@@ -1,6 +1,6 @@
 //! Judges errors against what really went wrong, which only the simulator knows.
 
-use rankwire_proto::error::Party;
+use rankwire_proto::error::{Party, Phase};
 use rankwire_proto::{Cause, Error};
 
 use super::{Ending, Fault, Launch, Root, Run, Slip, Trial};
@@ -44,6 +44,10 @@ impl Truth<'_> {
             }
             Cause::PeerExited if self.came_unnoticed(witness, peer) => true,
             Cause::PeerExited if self.had_no_link(witness, peer) => true,
+            // It waited for any rank.
+            Cause::PeerExited if error.ranks.is_empty() && error.phase == Some(Phase::Call) => {
+                (0..self.root()).any(|index| self.is_absent(index, reporter))
+            }
             Cause::PeerExited if error.ranks.is_empty() => {
                 self.has(Fault::KillRoot) || self.was_reset(witness, self.root())
             }
@@ -107,7 +111,7 @@ impl Truth<'_> {
         // A rank that said goodbye before the cause came to it has no link left to pass it on.
         let tree_had_gaps = self.run.survivors().any(|(_, other)| {
             let unaware = !other.world_failed && !other.could_tell;
-            other.joined_at.is_some() && unaware && other.finished_at < report.finished_at
+            other.joined_at.is_some() && unaware && other.finished_at < report.failed_at
         });
         let too_late = report.joined_at.is_none() && self.was_held_up();
         let untold = other_group || tree_had_gaps || too_late || ending.lost_output;

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::Result;
-use crate::memory::zeroed;
+use super::limits::MAX_BUFFERED;
+use crate::memory::{Headroom, copy_of, zeroed};
+use crate::{Cause, Error, Result};
 
 /// A caller's memory, which stays valid until its request is finished or withdrawn.
 pub trait Lent: Send {
@@ -58,10 +59,25 @@ impl Buffer {
         }
     }
 
-    /// Stops using the caller's memory, by copying it.
-    pub(super) fn detach(&mut self) {
-        if let Buffer::Lent(lent) = self {
-            *self = Buffer::Owned(lent.bytes().to_vec());
+    /// Stops using the caller's memory, by copying it. The rank does nothing else meanwhile, so
+    /// the size of the copy is limited.
+    pub(super) fn detach(&mut self, headroom: &mut Headroom) -> Result<()> {
+        let Buffer::Lent(lent) = self else { return Ok(()) };
+        let len = lent.bytes().len();
+        if len > MAX_BUFFERED {
+            let summary = format!("{len} bytes are over the limit of {MAX_BUFFERED} for a copy");
+            return Err(Error::new(Cause::LimitExceeded, summary));
+        }
+        headroom.claim(len)?;
+        *self = Buffer::Owned(copy_of(lent.bytes())?);
+        Ok(())
+    }
+
+    /// The data, with no tie to the caller's memory.
+    pub(super) fn into_owned(self) -> Result<Vec<u8>> {
+        match self {
+            Buffer::Owned(bytes) => Ok(bytes),
+            Buffer::Lent(lent) => copy_of(lent.bytes()),
         }
     }
 }

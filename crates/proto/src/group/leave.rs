@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::buffer::Buffer;
+use super::delivery::Unclaimed;
 use super::link::{Link, Role, State};
 use super::node::Group;
-use super::request::{Request, Work};
+use super::request::Work;
 use super::wire::Control;
 use super::{GroupId, LinkId, Map, Node, Outcome, RequestId};
 use crate::error::Phase;
@@ -45,6 +46,8 @@ pub(super) struct Leaving {
     /// When to go on to the next step, done or not.
     until: Option<Instant>,
     hurried: bool,
+    /// Why the flush has been cut short, which fails the leave if something is undelivered.
+    cut_short_by: Option<Error>,
     failure: Option<Error>,
 }
 
@@ -82,22 +85,51 @@ impl Leaving {
 }
 
 impl Node {
-    /// Closes one handle to a group. Its requests fail, but what it has sent is still delivered.
-    pub fn release(&mut self, id: GroupId) {
+    /// Closes one handle to a group. Its requests fail. The request that this returns ends once all
+    /// that the group has sent has reached the peers' hosts, and fails if that is not known.
+    pub fn close(&mut self, group: GroupId) -> RequestId {
+        let request = self.start_close(group, Unclaimed::HandOver);
+        self.probe_deliveries();
+        self.advance_leave();
+        request
+    }
+
+    fn start_close(&mut self, group: GroupId, unclaimed: Unclaimed) -> RequestId {
+        // Other ranks may be finishing a collective with the share that we gave.
+        let running = self.groups.get(&group).and_then(|group| group.calls.running());
+        if let Some(running) = running {
+            self.mark_collective(running);
+        }
+        let request = self.add_request(group, Work::Close, Buffer::default());
+        self.start_delivery(request, group, unclaimed);
+        self.release(group);
+        request
+    }
+
+    /// Drops one handle to a group, with no wait for what it has sent.
+    pub(super) fn release(&mut self, id: GroupId) {
         let Some(group) = self.groups.get_mut(&id).filter(|group| group.handles > 0) else {
             return;
         };
         group.handles -= 1;
         match (group.handles, group.is_kept) {
-            (0, _) => self.clear_group(id, &closed_in_flight()),
-            (1, true) => return self.end_calls_of_kept(id),
-            _ => return,
+            (0, _) => self.remove_group(id),
+            (1, true) => self.end_calls_of_kept(id),
+            _ => {}
         }
+    }
+
+    fn remove_group(&mut self, id: GroupId) {
+        self.clear_group(id, &closed_in_flight());
         let Some(group) = self.groups.remove(&id) else { return };
         if let (Some(members), None) = (&group.members, &group.failure) {
-            let linked = self.peers.iter().filter(|(rank, _)| members.rank_of(**rank).is_some());
-            for link in linked.filter_map(|(_, peer)| peer.link) {
-                self.links.send(link, &Control::Leave(id));
+            for (_, peer) in
+                self.peers.iter_mut().filter(|(rank, _)| members.rank_of(**rank).is_some())
+            {
+                if let Some(link) = peer.link.and_then(|link| self.links.writer(link)) {
+                    link.outbox.push_control(&Control::Leave(id));
+                    peer.last_leave = link.outbox.end();
+                }
             }
         }
         if id == GroupId::WORLD && group.failure.is_none() {
@@ -105,27 +137,34 @@ impl Node {
         }
         self.closed.insert(id, group.failure);
         for subset in group.subsets {
-            self.groups.entry(subset).and_modify(|subset| subset.is_kept = false);
-            self.release(subset);
+            if self.groups.get_mut(&subset).is_some_and(|it| std::mem::take(&mut it.is_kept)) {
+                self.release(subset);
+            }
         }
     }
 
     /// Ends the calls of a group that the caller has closed, and may open again.
     fn end_calls_of_kept(&mut self, id: GroupId) {
-        for request in self.requests.select(|request| request.group == id && !request.orphan) {
+        let suspended = self.groups.get(&id).and_then(|group| group.calls.suspended);
+        let mut is_in_collective = false;
+        for request in self.requests.pending_in(id) {
+            if !self.requests.is_pending(request) || self.requests[request].orphan {
+                continue;
+            }
             match self.requests[request].work {
                 Work::Receive(_) => self.fail_receive(request, closed_in_flight()),
-                Work::Send { offer } => self.buffer_offer(offer),
-                _ => {}
+                Work::Watch { .. } => self.end_request(request, Err(closed_in_flight())),
+                Work::Send { offer } => self.close_send(offer, &closed_in_flight()),
+                Work::Collective(_) => is_in_collective |= Some(request) != suspended,
+                Work::Join | Work::Agreement | Work::Close | Work::Leave => {}
             }
         }
-        let suspended = self.groups.get(&id).and_then(|group| group.calls.suspended);
-        let is_awaited = |(call, request): (_, &Request)| {
-            request.group == id && !request.orphan && Some(call) != suspended
-        };
         // Other ranks are in it, and this one's next call would have the wrong number.
-        if self.requests.pending().any(is_awaited) {
+        if is_in_collective {
             self.abort(id, "it closed the group during a collective");
+        }
+        if self.out_of_reach(id, self.ancestors(id)).is_some() {
+            self.remove_group(id);
         }
     }
 
@@ -135,13 +174,26 @@ impl Node {
         let last_closed = self.closed.order.back().and_then(|&id| self.closed.get(id));
         let failed = self.groups.values().any(|group| group.failure.is_some())
             || last_closed.is_some_and(|failure| failure.is_some());
-        while let Some((&id, _)) = self.groups.iter().find(|(_, group)| group.handles > 0) {
-            self.release(id);
+        let mut closes = Vec::new();
+        for id in self.groups.keys().copied().collect::<Vec<_>>() {
+            while self.groups.get(&id).is_some_and(|it| it.handles > usize::from(it.is_kept)) {
+                closes.push(self.start_close(id, Unclaimed::Await));
+            }
         }
+        // The leave waits for them all, under one deadline.
+        closes.into_iter().for_each(|close| self.abandon(close));
         let request = self.add_request(GroupId::WORLD, Work::Leave, Buffer::default());
-        let hurried = failed && !self.must_deliver();
-        self.leaving =
-            Some(Leaving { request, step: Step::Flush, until: None, hurried, failure: None });
+        let (step, hurried) =
+            (Step::Flush, failed && self.offers.is_empty() && !self.deliveries.any_healthy());
+        self.leaving = Some(Leaving {
+            request,
+            step,
+            until: None,
+            hurried,
+            cut_short_by: None,
+            failure: None,
+        });
+        self.probe_deliveries();
         self.advance_leave();
         request
     }
@@ -151,26 +203,54 @@ impl Node {
         self.leaving.is_some()
     }
 
-    /// Has the leave end soon. It fails with `why` if something is still undelivered.
-    pub fn hurry_leave(&mut self, why: Error) {
-        let Some(leaving) = &mut self.leaving else { return };
-        (leaving.hurried, leaving.until) = (true, Some(self.now + HURRY));
-        if self.must_deliver() {
-            self.give_up_flush(why);
+    /// Has a close, or the leave, end soon. It fails with `why` if something is still undelivered.
+    pub fn hurry(&mut self, id: RequestId, why: Error) {
+        if !self.requests.is_pending(id) {
+            return;
         }
-        self.advance_leave();
+        match (&self.requests[id].work, &mut self.leaving) {
+            (Work::Leave, Some(leaving)) => {
+                (leaving.hurried, leaving.until) = (true, Some(self.now + HURRY));
+                self.give_up_flush(self.now + HURRY, why);
+            }
+            _ => self.cut_off_closes(Some(self.requests[id].group), self.now + HURRY, why),
+        }
     }
 
-    /// The close is at its deadline, and goes on with something undelivered.
-    pub(super) fn give_up_flush(&mut self, why: Error) {
-        let why = match self.closed.late_failure() {
-            // The receiver no longer listens because the world has failed.
+    /// Has the leave go on at `time`, whatever is undelivered then.
+    pub(super) fn give_up_flush(&mut self, time: Instant, why: Error) {
+        let why = self.explain_refusal(why);
+        if let Some(leaving) = self.leaving.as_mut().filter(|leaving| leaving.step == Step::Flush) {
+            (leaving.until, leaving.cut_short_by) = (Some(time), Some(why.clone()));
+            self.cut_off_closes(None, time, why);
+        }
+    }
+
+    pub(super) fn cut_off_closes(&mut self, group: Option<GroupId>, time: Instant, why: Error) {
+        let why = self.explain_refusal(why);
+        self.deliveries.cut_off(group, time, &why);
+    }
+
+    /// A receiver may no longer listen because the world has failed.
+    fn explain_refusal(&self, why: Error) -> Error {
+        match self.closed.late_failure() {
             Some(failure) if why.cause == Cause::Refused => failure.clone().with_note(&why.summary),
             _ => why,
-        };
-        if let Some(leaving) = self.leaving.as_mut().filter(|leaving| leaving.step == Step::Flush) {
-            (leaving.until, leaving.failure) = (Some(self.now), Some(why.with_phase(Phase::Close)));
         }
+    }
+
+    /// Ends a close that has not delivered everything. If it is part of the leave, that fails.
+    pub(super) fn fail_close(&mut self, id: RequestId, error: Error) {
+        if let Some(leaving) = self.leaving.as_mut().filter(|_| self.requests[id].orphan) {
+            leaving.failure.get_or_insert_with(|| error.clone());
+        }
+        self.end_request(id, Err(error));
+    }
+
+    /// Whether the peer's host may lack a `Leave` of ours. If our socket closed before it had that,
+    /// the peer would take us for crashed, and fail a group that we closed in good health.
+    pub fn is_leave_on_its_way(&self, rank: u32) -> bool {
+        self.peers.get(&rank).is_some_and(|peer| peer.delivered < peer.last_leave)
     }
 
     /// A rank that dials us too late must not take the end of its link for a crash.
@@ -186,9 +266,10 @@ impl Node {
     }
 
     pub(super) fn advance_leave(&mut self) {
+        self.advance_deliveries();
         while let Some(Leaving { step, until, hurried, request, .. }) = self.leaving {
             let busy = match step {
-                Step::Flush => !self.offers.is_empty() || self.links.iter().any(|(_, l)| owes(l)),
+                Step::Flush => self.must_deliver() || self.links.iter().any(|(_, l)| owes(l)),
                 Step::Gone => return,
                 _ => self.links.iter().any(|(_, link)| link.state == State::Draining),
             };
@@ -206,8 +287,13 @@ impl Node {
                 _ => Step::Gone,
             };
             self.say_goodbye(next);
+            let is_undelivered = step == Step::Flush && self.must_deliver();
             let Some(leaving) = &mut self.leaving else { return };
             (leaving.step, leaving.until) = (next, soon);
+            if is_undelivered && leaving.failure.is_none() {
+                leaving.failure =
+                    leaving.cut_short_by.take().map(|why| why.with_phase(Phase::Close));
+            }
 
             if next == Step::Gone {
                 let result = leaving.failure.take().map_or(Ok(Outcome::default()), Err);
@@ -216,12 +302,8 @@ impl Node {
         }
     }
 
-    /// Whether something is undelivered that a group which has not failed counts on. What a failed
-    /// one has left behind may be for a rank that is stopped for good.
     fn must_deliver(&self) -> bool {
-        let is_healthy = |group| self.closed.get(group).is_none_or(Option::is_none);
-        let waits = |link: &Link| owes(link) && link.outbox.last_group().is_some_and(is_healthy);
-        !self.offers.is_empty() || self.links.iter().any(|(_, link)| waits(link))
+        !self.offers.is_empty() || !self.deliveries.is_empty()
     }
 
     fn say_goodbye(&mut self, step: Step) {
@@ -241,16 +323,20 @@ impl Node {
         }
     }
 
-    pub(super) fn unflushed_peers(&self) -> Vec<u32> {
+    pub(super) fn unflushed_peers(&self) -> RankSet {
         let linked =
             self.links.iter().filter(|(_, link)| owes(link)).map(|(_, link)| link.peer.rank);
-        let mut ranks: Vec<u32> = linked.chain(self.offers.peers()).collect();
-        ranks.sort_unstable();
-        ranks.dedup();
+        let mut ranks = self.undelivered(None);
+        linked.chain(self.offers.peers()).for_each(|rank| ranks.insert(rank));
         ranks
     }
 
-    pub(super) fn handle_watch(&mut self, from: u32, group: GroupId) {
+    pub(super) fn handle_watch(&mut self, from: u32, group: GroupId, ancestors: &[GroupId]) {
+        // The asker has made a group that we no longer can, and would wait for us for ever.
+        if self.out_of_reach(group, ancestors).is_some() {
+            self.groups.entry(group).or_default();
+            self.remove_group(group);
+        }
         match self.closed.get(group).cloned() {
             Some(Some(error)) => self.tell(from, &Control::Fail { group, error, dead: None }),
             Some(None) => self.tell(from, &Control::Leave(group)),
@@ -264,9 +350,10 @@ impl Node {
         if let (GroupId::WORLD, Some(world)) = (id, &mut self.closed.world) {
             world.left.insert(from);
         }
+        self.deliveries.note_leave(id, from);
         let Some(group) = self.group_that_ends(id) else { return };
         group.left.insert(from);
-        for request in self.requests.select(|request| request.group == id) {
+        for request in self.requests.pending_in(id) {
             self.check_leavers(request);
         }
     }
@@ -303,13 +390,18 @@ impl Node {
     }
 
     pub(super) fn peer_said_goodbye(&mut self, rank: u32) {
+        self.peers.entry(rank).or_default().said_goodbye = true;
         let summary = format!("rank {rank} has closed its groups");
         self.peer_left(rank, Error::new(Cause::PeerExited, summary).with_peer(self.party(rank)));
     }
 
     /// Nothing more will come from `rank`, and it will take nothing more.
     pub(super) fn peer_left(&mut self, rank: u32, why: Error) {
-        self.drop_offers(|_, peer| peer == rank, &why);
+        if self.peers.get(&rank).is_some_and(|peer| peer.said_goodbye) {
+            self.drop_offers(self.offers_to(rank), &why);
+        } else {
+            self.lose_offers(self.offers_to(rank), &self.world_failure().unwrap_or(&why).clone());
+        }
         self.inquiries.peer_left(rank, self.now);
         let peer = self.peers.entry(rank).or_default();
         (peer.gone, peer.unlinked, self.any_gone) = (Some(why), true, true);
@@ -317,7 +409,8 @@ impl Node {
         if let Some(link) = peer.link.take() {
             self.links.wind_up(link);
         }
-        for request in self.requests.select(|_| true) {
+        self.agree_without(rank);
+        for request in self.requests.pending() {
             self.check_leavers(request);
         }
     }

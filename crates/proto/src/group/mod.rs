@@ -10,8 +10,8 @@
 
 mod buffer;
 mod collective;
+mod delivery;
 mod failure;
-
 mod join;
 mod leave;
 pub mod limits;
@@ -20,6 +20,7 @@ mod mail;
 mod members;
 mod node;
 mod request;
+mod shrink;
 mod stall;
 mod subgroup;
 mod table;
@@ -48,7 +49,7 @@ type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 type Set<K> = std::collections::HashSet<K, foldhash::fast::FixedState>;
 
 /// Names a group among those of one join. Every member derives the same one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct GroupId(u64);
 
 impl GroupId {
@@ -89,6 +90,11 @@ pub enum Action {
     /// A call has waited this long on the link. If the peer's kernel is silent, report that to
     /// [`Node::handle_trouble`] or, past the link timeout, to [`Machine::handle_end`].
     CheckLink(LinkId, Duration),
+    /// A close waits for the peer's host to have the link's bytes. Reply with
+    /// [`Machine::handle_unacknowledged`].
+    CheckDelivery(LinkId),
+    /// The group has failed, which ends the driver's own waits on it.
+    Failed(GroupId),
     /// This rank cannot dial us, or the root if `None`. Reply with [`Node::answer`].
     Asked(Option<u32>),
     /// The answer about a rank that we cannot dial.
@@ -114,6 +120,10 @@ pub trait Machine {
     ) -> Option<usize> {
         None
     }
+
+    /// The peer's host has all that was written to the link, but for the last `len` bytes at most.
+    /// Say so when asked, and before the link's end.
+    fn handle_unacknowledged(&mut self, _link: LinkId, _len: u64) {}
 
     /// The link has ended: by the peer closing it, or else with `error`.
     fn handle_end(&mut self, link: LinkId, error: Option<Error>);

@@ -7,17 +7,21 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::collective::Calls;
+use super::delivery::{Deliveries, Marks};
 use super::failure::Doubt;
 use super::join::Join;
 use super::leave::{Closed, Leaving};
 use super::limits::{MAX_ADDRESSES, MAX_EARLY, MAX_GROUPS, MAX_RANKS, MAX_SETTINGS};
 use super::link::{Links, Peer};
-use super::mail::{Mailbox, Offers};
+use super::mail::{Fetches, Mailbox, Offers};
 use super::request::Requests;
-use super::stall::Inquiries;
+use super::shrink::{Agreements, Shrinks};
+use super::stall::{Checks, Inquiries};
 use super::wire::{Header, Violation};
 use super::{Contact, GroupId, Map, Members, RequestId, Table};
+use crate::clock::AwakeClock;
 use crate::error::Party;
+use crate::memory::Headroom;
 use crate::{Cause, Error, RankSet, Result};
 
 /// What a rank brings to a join.
@@ -41,7 +45,10 @@ pub struct Setup {
 /// requests, which end in [`Node::poll_request`].
 pub struct Node {
     pub(super) me: Contact,
+    pub(super) nranks: u32,
     pub(super) timeout: Option<Duration>,
+    pub(super) clock: AwakeClock,
+    /// The time on `clock`, as are all times in a node.
     pub(super) now: Instant,
     pub(super) links: Links,
     pub(super) requests: Requests,
@@ -61,7 +68,13 @@ pub struct Node {
     pub(super) offers: Offers,
     /// The receives that are pulling a message, by the stream that they named.
     pub(super) pulls: Map<u64, RequestId>,
+    pub(super) fetches: Fetches,
     pub(super) inquiries: Inquiries,
+    /// No long wait is warned of before this.
+    pub(super) next_warning: Instant,
+    pub(super) agreements: Agreements,
+    pub(super) deliveries: Deliveries,
+    pub(super) headroom: Headroom,
     pub(super) leaving: Option<Leaving>,
     /// What the `early` frames of all groups cost.
     pub(super) early_bytes: usize,
@@ -77,6 +90,8 @@ pub(super) struct Group {
     pub handles: usize,
     /// One of them is not the caller's, but that of the group whose `subsets` has this one.
     pub is_kept: bool,
+    /// The groups that a member must hold in good health to make this one, nearest first.
+    pub ancestors: Vec<GroupId>,
     pub calls: Calls,
     /// Frames of calls that we have not started, by number and sender.
     pub early: BTreeMap<(u64, u32), (Header, Bytes)>,
@@ -84,12 +99,15 @@ pub(super) struct Group {
     /// Members that have closed it.
     pub left: RankSet,
     pub failure: Option<Error>,
+    /// Where what its calls have sent ends, on each link.
+    pub sent: Marks,
+    /// The checks of its tree, for receives from anyone.
+    pub checks: Option<Checks>,
     /// It is in the queue of groups that are dropped if we do not make them.
     pub is_queued: bool,
     /// Groups over a list of its ranks, which it keeps open so that their calls stay numbered.
     pub subsets: VecDeque<GroupId>,
-    /// How many times each list of ranks has been shrunk away.
-    pub shrinks: Map<GroupId, u64>,
+    pub shrinks: Option<Box<Shrinks>>,
 }
 
 impl Group {
@@ -126,7 +144,9 @@ impl Node {
         setup.me.addresses.truncate(MAX_ADDRESSES);
         let mut node = Self {
             me: setup.me,
+            nranks: setup.nranks,
             timeout: setup.timeout,
+            clock: AwakeClock::new(now),
             now,
             links: Links::default(),
             requests: Requests::default(),
@@ -140,7 +160,12 @@ impl Node {
             closed: Closed::default(),
             offers: Offers::default(),
             pulls: Map::default(),
+            fetches: Fetches::default(),
             inquiries: Inquiries::default(),
+            next_warning: now,
+            agreements: Agreements::default(),
+            deliveries: Deliveries::default(),
+            headroom: Headroom::default(),
             leaving: None,
             early_bytes: 0,
             serial: 0,
@@ -149,9 +174,17 @@ impl Node {
         Ok((node, request))
     }
 
-    /// Moves the node's clock on.
+    /// Moves the node's clock on. If it had asked to be woken much earlier, the process was
+    /// suspended, and the time since then counts against no peer.
     pub fn set_time(&mut self, now: Instant) {
-        self.now = self.now.max(now);
+        let mut clock = self.clock;
+        self.now = clock.advance(now, || self.next_timer());
+        self.clock = clock;
+    }
+
+    /// For how long in all the process has been found suspended.
+    pub fn suspended(&self) -> Duration {
+        self.clock.suspended()
     }
 
     /// Who this rank is.
@@ -197,6 +230,18 @@ impl Node {
     pub(super) fn members(&self, id: GroupId) -> Result<&Arc<Members>> {
         let members = self.groups.get(&id).and_then(|group| group.members.as_ref());
         members.ok_or_else(|| Error::invalid("the group is closed"))
+    }
+
+    /// The world ranks of the other members that are not known to have left.
+    pub(super) fn other_members(&self, id: GroupId) -> impl Iterator<Item = u32> {
+        let members = self.members(id).into_iter();
+        let all = members.flat_map(|members| (0..members.size()).map(|r| members.world_rank(r)));
+        all.filter(move |&rank| rank != self.me.id.rank && !self.has_left(id, rank))
+    }
+
+    pub(super) fn is_on_this_host(&self, rank: u32) -> bool {
+        let table = self.table.as_ref();
+        table.is_some_and(|table| table.leader(rank) == table.leader(self.me.id.rank))
     }
 
     /// The group that a peer's frame is for, unless it has failed or we have closed it.

@@ -14,17 +14,22 @@ use crate::{Cause, Error, Result};
 
 /// A flag for having a colour, the colour, and the key.
 const ENTRY_LEN: usize = 9;
+/// About what a group keeps for each member, and for itself.
+const MEMBER_COST: usize = 32;
+const GROUP_COST: usize = 1024;
+/// How far back a chain of lists of lists is followed.
+const MAX_ANCESTORS: usize = 16;
 
 /// What follows from a collective that makes a group.
 pub(super) enum Sequel {
     /// The buffer holds every rank's colour and key.
     Split,
-    /// The collective was the new group's first barrier.
-    Confirm,
+    /// The collective was the first barrier of a group that `parent` is shrunk to.
+    Confirm { parent: GroupId },
 }
 
 /// Keeps ids apart that come from the same numbers by different calls.
-enum Origin {
+pub(super) enum Origin {
     Split,
     Subset,
     Shrink,
@@ -34,7 +39,7 @@ impl Node {
     /// Makes a group of the ranks that pass the same colour, ordered by key and then by rank. With
     /// no colour, this rank takes part and gets no group.
     pub fn split(&mut self, group: GroupId, colour: Option<i32>, key: i32) -> Result<RequestId> {
-        self.check_room_for_group()?;
+        self.check_room_for_group(self.usable(group)?.size())?;
         let members = self.usable(group)?;
         let mut entries = Buffer::zeroed(ENTRY_LEN * members.size() as usize)?;
         let own = &mut entries.bytes_mut()[ENTRY_LEN * members.rank() as usize..][..ENTRY_LEN];
@@ -55,8 +60,10 @@ impl Node {
                 let summary = format!("the list of ranks lacks this one, {}", parent.rank());
                 return Err(Error::invalid(summary));
             }
-            self.check_room_for_group()?;
-            self.open_group(id, parent.subset(ranks));
+            self.check_room_for_group(parent.size())?;
+            // Nothing is sent, so the other members may not even have made the parent yet.
+            let ancestors = [group].into_iter().chain(self.ancestors(group).iter().copied());
+            self.open_group(id, parent.subset(ranks), ancestors.take(MAX_ANCESTORS).collect());
             self.groups.entry(id).or_default().is_kept = true;
             self.groups.entry(group).or_default().subsets.push_back(id);
         }
@@ -64,41 +71,15 @@ impl Node {
         Ok((id, self.members(id)?.clone()))
     }
 
-    /// Makes a group without these ranks, which do not call. `group` may have failed.
-    pub fn shrink(&mut self, group: GroupId, excluded: &[u32]) -> Result<RequestId> {
-        let parent = self.members(group)?.clone();
-        let mut excluded = excluded.to_vec();
-        excluded.sort_unstable();
-        excluded.dedup();
-        check_list(&excluded, &parent)?;
-        if excluded.contains(&parent.rank()) {
-            let summary = format!("rank {} is left out, so it must not call shrink", parent.rank());
-            return Err(Error::invalid(summary));
-        }
-        self.check_room_for_group()?;
-        self.check_room_for_request()?;
-
-        let list = derive(group, Origin::Shrink, excluded.iter().map(|&rank| rank.into()));
-        let times = *self.groups.entry(group).or_default().shrinks.entry(list).or_default();
-        let mut id = derive(list, Origin::Shrink, [times]);
-        // A shrink that was cancelled is taken up again.
-        if !self.groups.get(&id).is_some_and(|last| last.calls.first_is_suspended()) {
-            self.groups.entry(group).or_default().shrinks.insert(list, times + 1);
-            id = derive(list, Origin::Shrink, [times + 1]);
-            let stay = (0..parent.size()).filter(|rank| excluded.binary_search(rank).is_err());
-            self.open_group(id, parent.subset(&stay.collect::<Vec<_>>()));
-        }
-        let barrier =
-            self.collective_then(id, CallKind::Barrier, Buffer::default(), Sequel::Confirm);
-        barrier.inspect_err(|_| self.release(id))
-    }
-
     pub(super) fn run_sequel(&mut self, id: RequestId, sequel: Sequel) -> Result<Outcome> {
         let request = &self.requests[id];
         let parent = self.members(request.group)?.clone();
-        let (Sequel::Split, Work::Collective(running)) = (sequel, &request.work) else {
-            return Ok(Outcome { group: Some((request.group, parent)), ..Outcome::default() });
-        };
+        if let Sequel::Confirm { parent: larger } = sequel {
+            let group = request.group;
+            self.keep_shrunk_group(larger, group);
+            return Ok(Outcome { group: Some((group, parent)), ..Outcome::default() });
+        }
+        let Work::Collective(running) = &request.work else { return Ok(Outcome::default()) };
         let (entries, _) = request.memory.buffer.bytes().as_chunks::<ENTRY_LEN>();
         let [flag, colour @ .., _, _, _, _] = entries[parent.rank() as usize];
         if flag == 0 {
@@ -113,30 +94,60 @@ impl Node {
         let ranks: Vec<u32> = keyed.into_iter().map(|(_, rank)| rank).collect();
         let numbers = [running.number, u32::from_le_bytes(colour).into()];
         let child = derive(request.group, Origin::Split, numbers);
-        let members = self.open_group(child, parent.subset(&ranks));
+        let members = self.open_group(child, parent.subset(&ranks), vec![request.group]);
         Ok(Outcome { group: Some((child, members)), ..Outcome::default() })
     }
 
+    pub(super) fn ancestors(&self, group: GroupId) -> &[GroupId] {
+        self.groups.get(&group).map_or(&[], |group| &group.ancestors)
+    }
+
+    /// `Some` if the caller has no handle to a group and can never get one, because the nearest of its
+    /// `ancestors` that the caller has had is closed or has failed. It holds that failure.
+    pub(super) fn out_of_reach(&self, id: GroupId, ancestors: &[GroupId]) -> Option<Option<Error>> {
+        let is_held =
+            |id| self.groups.get(id).is_some_and(|it| it.handles > usize::from(it.is_kept));
+        if is_held(&id) || self.closed.get(id).is_some() {
+            return None;
+        }
+        for ancestor in ancestors {
+            let failure = self.failure(*ancestor);
+            match self.closed.get(*ancestor) {
+                Some(failure) => return Some(failure.clone()),
+                None if failure.is_some() => return Some(failure.cloned()),
+                None if is_held(ancestor) => return None,
+                None => {}
+            }
+        }
+        None
+    }
+
     /// Opens a subgroup with one handle.
-    fn open_group(&mut self, id: GroupId, members: Members) -> Arc<Members> {
+    pub(super) fn open_group(
+        &mut self,
+        id: GroupId,
+        members: Members,
+        ancestors: Vec<GroupId>,
+    ) -> Arc<Members> {
         let members = Arc::new(members);
         let group = self.groups.entry(id).or_default();
         group.calls.set_neighbours(members.subgroup_neighbours());
         (group.members, group.handles) = (Some(members.clone()), 1);
+        group.ancestors = ancestors;
         self.catch_up_on_failures(id);
         members
     }
 
-    fn check_room_for_group(&self) -> Result<()> {
+    pub(super) fn check_room_for_group(&mut self, most_members: u32) -> Result<()> {
         if self.groups.len() < MAX_GROUPS {
-            return Ok(());
+            return self.headroom.claim(GROUP_COST + MEMBER_COST * most_members as usize);
         }
         let summary = format!("{MAX_GROUPS} groups are open, which is the limit");
         Err(Error::new(Cause::LimitExceeded, summary))
     }
 }
 
-fn check_list(ranks: &[u32], parent: &Members) -> Result<()> {
+pub(super) fn check_list(ranks: &[u32], parent: &Members) -> Result<()> {
     match (first_bad_rank(ranks, parent.size()), parent.size()) {
         (None, _) => Ok(()),
         (Some(rank), size) if rank >= size => {
@@ -146,7 +157,11 @@ fn check_list(ranks: &[u32], parent: &Members) -> Result<()> {
     }
 }
 
-fn derive(parent: GroupId, origin: Origin, numbers: impl IntoIterator<Item = u64>) -> GroupId {
+pub(super) fn derive(
+    parent: GroupId,
+    origin: Origin,
+    numbers: impl IntoIterator<Item = u64>,
+) -> GroupId {
     GroupId(digest([parent.0, origin as u64].into_iter().chain(numbers)))
 }
 

@@ -52,6 +52,12 @@ pub(super) struct TableBuilder {
 }
 
 impl Table {
+    /// The most bytes that a table takes, where each rank has a host of its own with a long name and
+    /// every address that it may advertise.
+    pub(super) fn max_len(nranks: u32) -> usize {
+        1024 * nranks as usize
+    }
+
     pub(super) fn parse(bytes: Bytes, nranks: u32) -> Result<Self, Violation> {
         let sites_start = row_start(nranks);
         if bytes.len() < sites_start || !bytes.starts_with(&nranks.to_le_bytes()) {

@@ -87,7 +87,7 @@ impl Core {
             dials: Dials::default(),
             held_dials: VecDeque::new(),
             election: Some(Election::new(now)),
-            services: Services::default(),
+            services: Services::new(now, timeout),
             liveness: Liveness::default(),
             desk: Desk::Unopened { nranks },
             journal: Journal::default(),
@@ -98,6 +98,7 @@ impl Core {
     pub(super) fn read_clock(&mut self) {
         self.now = Instant::now();
         self.node.set_time(self.now);
+        self.services.set_time(self.now);
     }
 
     /// When `advance` is needed though no event comes.
@@ -142,14 +143,16 @@ impl Core {
     pub(super) fn pump(&mut self) {
         loop {
             self.carry_out_actions();
-            let Some(link) = self.node.poll_writable() else { return self.raise_alarms() };
+            let Some(link) = self.node.poll_writable() else { return };
             self.wires.write(link, &mut self.node);
         }
     }
 
-    /// Whether any wait may have ended since this was last asked.
-    pub(super) fn take_any_ended(&mut self) -> bool {
-        self.node.take_any_ended() | std::mem::take(&mut self.services.any_ended)
+    /// Whether the host at the other end of `link` may not know that we have closed a group.
+    pub(super) fn is_leave_on_its_way(&mut self, link: LinkId) -> bool {
+        self.wires.report_delivery(link, &mut self.node);
+        let peer = self.wires.get(link).map(|connection| PeerId::from(connection.peer_id()));
+        peer.is_some_and(|peer| self.node.is_leave_on_its_way(peer.rank))
     }
 
     pub(crate) fn findings(&self) -> Vec<Error> {
@@ -216,6 +219,8 @@ impl Core {
                 }
                 Action::StopListening => self.listeners.close_host_name(self.now),
                 Action::CheckLink(link, waited) => self.check_link(link, waited),
+                Action::CheckDelivery(link) => self.wires.report_delivery(link, &mut self.node),
+                Action::Failed(group) => self.raise_alarm(group),
                 Action::Asked(asker) => self.handle_asked(asker),
                 Action::Answered(rank, answer) => self.handle_answer(rank, &answer),
                 Action::Warn(warning) => self.journal.long_wait(warning, self.now),

@@ -1,15 +1,17 @@
 //! How an engine starts, and how it ends: by a join that fails, or by its last group closing.
 
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rankwire_proto::clock::AwakeClock;
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::{GroupId, Members, PeerId, RequestId};
 use rankwire_proto::{Cause, Error, Result};
-use rankwire_socket::sync::{Condvar, Mutex};
+use rankwire_socket::sync::{Mutex, MutexGuard};
 use rankwire_socket::{Events, Generation, Waker};
 
 use super::core::{Core, Key};
+use super::parking::{Interest, Parking};
 use super::venue::{RootPlace, Venue};
 use super::{EVENTS_PER_WAIT, Engine, Locked, Patience, Standby, State};
 use crate::root::Root;
@@ -35,16 +37,16 @@ impl Engine {
         let state = Mutex::new(State {
             core,
             events: Some(Events::with_capacity(EVENTS_PER_WAIT)),
-            driver_wakes: None,
-            parked: 0,
+            driver: (Interest::Other, None),
+            parking: Parking::default(),
             standby: None,
             root: None,
             handles: 0,
             closed: false,
+            breakdown: None,
         });
         let generation = Generation::current();
-        let engine =
-            Arc::new(Self { state, changed: Condvar::new(), poller, waker, settings, generation });
+        let engine = Arc::new(Self { state, poller, waker, settings, generation });
 
         let mut locked = engine.lock()?;
         if let RootPlace::Fixed(address) = &locked.venue.root
@@ -110,44 +112,49 @@ impl Engine {
         let mut locked = self.lock()?;
         let is_healthy = locked.node.failure(group).is_none();
         locked.drop_alarm(group);
-        locked.node.release(group);
-        locked.wake_all();
         locked.state.handles -= 1;
         if locked.state.handles > 0 {
-            return locked.node.take_lost_send(Some(group)).map_or(Ok(()), Err);
+            let close = locked.node.close(group);
+            return locked.wait_for_close(close);
         }
-        let deadline = self.settings.timeout().and_then(|timeout| locked.now.checked_add(timeout));
         let leave = locked.node.leave();
-        let result = locked.wait_for(leave, Patience::Full).or_else(|reason| {
-            // Peers would take a rank that goes with no goodbye for one that has crashed.
-            locked.node.hurry_leave(reason);
-            locked.wait_until(None, None, |core| core.node.poll_request(leave))
-        });
-        let mut result = result.and_then(Option::transpose).map(drop);
-        if result.is_ok() && is_healthy {
-            result = locked.wait_for_acknowledgements(members, deadline);
-        }
-        let lost = locked.node.take_lost_send(None);
+        let left = locked.wait_for_close(leave);
+        let result = left.and_then(|()| locked.wait_for_last_words(is_healthy.then_some(members)));
         locked.shut_down();
-        lost.map_or(result, Err)
+        result
     }
 }
 
 impl Locked<'_> {
-    /// A socket that is closed resets at the next byte from its peer, and drops what it still holds.
-    /// Giving a link up is an error only for `members`, as a shrink may have left its peer behind.
-    fn wait_for_acknowledgements(
-        &mut self,
-        members: &Members,
-        deadline: Option<Instant>,
-    ) -> Result<()> {
+    fn wait_for_close(&mut self, id: RequestId) -> Result<()> {
+        let result = self.wait_for(id, Patience::Full).or_else(|reason| {
+            self.state.check_breakdown()?;
+            // Peers would take a rank that goes with no goodbye for one that has crashed.
+            self.node.hurry(id, reason);
+            self.wait_until(Interest::Request(id), None, None, |core| core.node.poll_request(id))
+        });
+        result?.transpose().map(drop)
+    }
+
+    /// Waits until peers' hosts have our goodbyes or, if the last group has failed, the word that we
+    /// have closed the healthy ones. A socket that is closed resets at the next byte from its peer,
+    /// and drops what it still holds.
+    ///
+    /// Giving a link up is an error only for the members of a `healthy` last group, as a shrink may
+    /// have left its peer behind.
+    fn wait_for_last_words(&mut self, healthy: Option<&Members>) -> Result<()> {
         let (since, mut result) = (self.now, Ok(()));
+        let mut clock = AwakeClock::new(since);
+        let timeout = self.engine.settings.timeout();
         loop {
-            let (now, links) = (self.now, self.wires.links(|it| !it.is_unix() && it.unsent() > 0));
+            let (now, due) = (self.now, clock.now() + UNSENT_POLL);
+            let waited = clock.advance(now, || Some(due)) - since;
+            let mut links = self.wires.links(|it| !it.is_unix() && it.unsent() > 0);
+            links.retain(|&link| healthy.is_some() || self.is_leave_on_its_way(link));
             for &link in &links {
                 let Some(connection) = self.wires.get(link) else { continue };
-                let mut error = match connection.check_link(now, since) {
-                    Ok(_) if deadline.is_none_or(|deadline| now < deadline) => continue,
+                let mut error = match connection.check_link(now, now - waited) {
+                    Ok(_) if timeout.is_none_or(|timeout| waited < timeout) => continue,
                     Ok(_) => connection.link_trouble(now).unwrap_or_else(|| {
                         Error::new(Cause::PeerStalled, "").with_likely("that process is stopped")
                     }),
@@ -158,7 +165,7 @@ impl Locked<'_> {
                 let (me, peer) = (self.node.contact().id.rank, self.node.party(rank));
                 error.summary = format!("{peer} has not taken the last bytes that rank {me} sent");
                 let error = error.with_peer(peer).with_phase(Phase::Close);
-                match members.rank_of(rank) {
+                match healthy.and_then(|members| members.rank_of(rank)) {
                     Some(_) => result = result.and(Err(error)),
                     None => self.journal.warn(error),
                 }
@@ -171,18 +178,34 @@ impl Locked<'_> {
     }
 
     fn shut_down(mut self) {
-        let until = self.now + PENDING_CALLERS;
-        let _ = self
-            .wait_until(Some(until), None, |core| (!core.listeners.has_pending()).then_some(()));
-        self.pump();
+        let until = Some(self.now + PENDING_CALLERS);
+        let no_callers = |core: &mut Core| (!core.listeners.has_pending()).then_some(());
+        if self.wait_until(Interest::Other, until, None, no_callers).is_ok() {
+            self.pump();
+        }
+        self.close_everything();
+    }
+
+    /// Ends the rank at once, after a fault of our own. Its peers see it crash, and its callers get
+    /// `error`.
+    pub(super) fn break_down(&mut self, error: Error) {
+        if self.state.breakdown.is_none() {
+            self.state.breakdown =
+                Some(error.with_note("this rank has dropped all its connections"));
+            self.close_everything();
+        }
+    }
+
+    fn close_everything(&mut self) {
         self.state.closed = true;
         self.close();
         let sinks = self.close_services();
         self.wake_all();
         let (standby, root) = (self.state.standby.take(), self.state.root.take());
-        drop(self);
-        drop((sinks, root));
-        standby.into_iter().for_each(Standby::stop);
+        MutexGuard::unlocked(&mut self.state, || {
+            drop((sinks, root));
+            standby.into_iter().for_each(Standby::stop);
+        });
     }
 }
 

@@ -90,7 +90,8 @@ impl Core {
     }
 
     pub(super) fn check_due_links(&mut self) {
-        let (now, waited) = (self.now, self.now - self.started);
+        let now = self.now;
+        let waited = (now - self.started).saturating_sub(self.node.suspended());
         if self.liveness.next_check.take_if(|due| *due <= now).is_some() {
             for link in self.liveness.doubts.keys().copied().collect::<Vec<_>>() {
                 self.check_link(link, Duration::ZERO);
@@ -129,6 +130,7 @@ impl Core {
                 let error = self.explain(error, peer.rank, &doubt);
                 doubt.trouble = Some(error.clone());
                 tell_peer(&mut doubt);
+                self.wires.report_delivery(link, &mut self.node);
                 return self.node.handle_end(link, Some(error));
             }
         };

@@ -11,6 +11,7 @@ mod journal;
 mod lifecycle;
 mod listeners;
 mod liveness;
+mod parking;
 mod services;
 mod standby;
 mod venue;
@@ -19,12 +20,13 @@ use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use rankwire_proto::group::{Node, Outcome, RequestId};
-use rankwire_proto::{Error, Result};
-use rankwire_socket::sync::{Condvar, Mutex, MutexGuard};
+use rankwire_proto::{Cause, Error, Result};
+use rankwire_socket::sync::{Mutex, MutexGuard};
 use rankwire_socket::{Cancel, Events, Generation, Poller, Waker};
 
 pub(crate) use self::core::Core;
-use self::standby::Standby;
+use self::parking::{Interest, Parking};
+use self::standby::{NAP, Standby};
 use crate::Settings;
 use crate::root::Root;
 
@@ -32,8 +34,6 @@ const EVENTS_PER_WAIT: usize = 128;
 
 pub(crate) struct Engine {
     state: Mutex<State>,
-    /// Signalled when a wait may have ended, or the sockets need a new driver.
-    changed: Condvar,
     poller: Poller,
     waker: Waker,
     settings: Settings,
@@ -44,14 +44,16 @@ struct State {
     core: Core,
     /// `None` while a caller drives the sockets.
     events: Option<Events>,
-    /// When that caller wakes by itself.
-    driver_wakes: Option<Instant>,
-    parked: usize,
+    /// What that caller waits for, and when it wakes by itself.
+    driver: (Interest, Option<Instant>),
+    parking: Parking,
     standby: Option<Standby>,
     root: Option<Root>,
     /// How many `Group`s are open.
     handles: usize,
     closed: bool,
+    /// Why the node must never run again. It may hold pointers to memory that callers have taken back.
+    breakdown: Option<Error>,
 }
 
 /// The engine's lock. Giving it up writes what was queued, and wakes whoever needs to know.
@@ -60,8 +62,8 @@ pub(crate) struct Locked<'a> {
     state: MutexGuard<'a, State>,
     /// There while this thread drives the sockets.
     events: Option<Events>,
-    /// The request of a blocking call, to withdraw if this thread unwinds.
-    lent_to: Option<RequestId>,
+    /// The thread was already unwinding when it took the lock, as it is when a panic drops a group.
+    was_panicking: bool,
 }
 
 /// How long a wait may last.
@@ -72,6 +74,8 @@ pub(crate) enum Patience {
     Until(Instant),
     /// Only take in what has already come.
     None,
+    /// Like `None`, and the request is about to be dropped, which must not wait either.
+    Last,
 }
 
 impl Patience {
@@ -80,7 +84,7 @@ impl Patience {
         match self {
             Self::Full => Duration::MAX,
             Self::Until(until) => until.saturating_duration_since(Instant::now()),
-            Self::None => Duration::ZERO,
+            Self::None | Self::Last => Duration::ZERO,
         }
     }
 }
@@ -98,25 +102,32 @@ impl Engine {
             ));
         }
         let mut state = self.state.lock();
+        state.check_breakdown()?;
         state.core.read_clock();
-        Ok(Locked { engine: self, state, events: None, lent_to: None })
+        Ok(Locked { engine: self, state, events: None, was_panicking: std::thread::panicking() })
     }
 
-    /// Starts a request and waits for it. The node holds nothing of it once this returns or unwinds.
+    /// Starts a request and waits for it. The node uses nothing of it once this returns or unwinds.
     pub(crate) fn call(
         &self,
         start: impl FnOnce(&mut Node) -> Result<Option<RequestId>>,
     ) -> Result<Outcome> {
         let mut locked = self.lock()?;
         let Some(id) = start(&mut locked.node)? else { return Ok(Outcome::default()) };
-        locked.lent_to = Some(id);
-        let result = match locked.wait_for(id, Patience::Full) {
+        match locked.wait_for(id, Patience::Full) {
             Ok(Some(result)) => result,
             Ok(None) => unreachable!("a wait with full patience ends with a result or an error"),
-            Err(reason) => locked.node.interrupt(id, reason),
-        };
-        locked.lent_to = None;
-        result
+            Err(reason) => {
+                locked.state.check_breakdown()?;
+                locked.node.interrupt(id, reason)
+            }
+        }
+    }
+}
+
+impl State {
+    fn check_breakdown(&self) -> Result<()> {
+        self.breakdown.clone().map_or(Ok(()), Err)
     }
 }
 
@@ -127,12 +138,29 @@ impl Locked<'_> {
         id: RequestId,
         patience: Patience,
     ) -> Result<Option<Result<Outcome>>> {
-        self.node.set_blocking(id, !matches!(patience, Patience::None));
-        let result = self.wait(patience, |core| core.node.poll_request(id));
-        if !matches!(result, Ok(Some(_))) {
+        let blocks = matches!(patience, Patience::Full | Patience::Until(_));
+        if blocks {
+            self.node.set_blocking(id, true);
+        } else {
+            self.node.note_poll(id);
+        }
+        let result =
+            self.wait_as(Interest::Request(id), patience, |core| core.node.poll_request(id));
+        if blocks && !matches!(result, Ok(Some(_))) && self.state.breakdown.is_none() {
             self.node.set_blocking(id, false);
         }
         result
+    }
+
+    /// Gives up on a request. One that cannot go on without the caller's memory is waited for if
+    /// `may_wait`, and otherwise aborts its group.
+    pub(crate) fn abandon(&mut self, id: RequestId, may_wait: bool) {
+        let is_over = may_wait
+            && (self.node.try_abandon(id).is_ok()
+                || matches!(self.wait_for(id, Patience::Full), Ok(Some(_))));
+        if !is_over && self.state.breakdown.is_none() {
+            self.node.abandon(id);
+        }
     }
 
     /// Drives the sockets, or parks while another thread does, until `ready` gives something.
@@ -141,21 +169,33 @@ impl Locked<'_> {
         patience: Patience,
         ready: impl FnMut(&mut Core) -> Option<T>,
     ) -> Result<Option<T>> {
-        let cancel = self.engine.settings.cancel().filter(|_| !matches!(patience, Patience::None));
-        let until = match patience {
-            Patience::Full => None,
-            Patience::Until(until) => Some(until),
-            Patience::None => Some(self.now),
-        };
-        self.wait_until(until, cancel, ready)
+        self.wait_as(Interest::Other, patience, ready)
+    }
+
+    fn wait_as<T>(
+        &mut self,
+        interest: Interest,
+        patience: Patience,
+        ready: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let cancel = self.engine.settings.cancel();
+        match patience {
+            Patience::Full => self.wait_until(interest, None, cancel, ready),
+            Patience::Until(until) => self.wait_until(interest, Some(until), cancel, ready),
+            Patience::None | Patience::Last => {
+                self.wait_until(interest, Some(self.now), None, ready)
+            }
+        }
     }
 
     fn wait_until<T>(
         &mut self,
+        interest: Interest,
         until: Option<Instant>,
         cancel: Option<&Cancel>,
         mut ready: impl FnMut(&mut Core) -> Option<T>,
     ) -> Result<Option<T>> {
+        self.state.check_breakdown()?;
         if let Some(value) = ready(self) {
             return Ok(Some(value));
         }
@@ -178,14 +218,15 @@ impl Locked<'_> {
                 return Ok(None);
             }
             match self.events {
-                Some(_) => self.sleep_in_poller(until)?,
-                None => self.park(until),
+                Some(_) => self.sleep_in_poller(interest, until)?,
+                None => self.park(interest, until)?,
             }
         }
     }
 
     /// Takes in what has come, unless another thread is at it.
     pub(crate) fn poll_once(&mut self) -> Result<()> {
+        self.state.check_breakdown()?;
         let State { core, events, .. } = &mut *self.state;
         core.pump();
         if let Some(events) = events.as_mut().or(self.events.as_mut()) {
@@ -203,62 +244,84 @@ impl Locked<'_> {
         Ok(())
     }
 
-    fn sleep_in_poller(&mut self, until: Option<Instant>) -> Result<()> {
+    fn sleep_in_poller(&mut self, interest: Interest, until: Option<Instant>) -> Result<()> {
         let wakes = earliest(self.deadline(), until);
-        self.state.driver_wakes = wakes;
+        self.state.driver = (interest, wakes);
         let timeout = wakes.map(|wakes| wakes.saturating_duration_since(self.now));
         let (entries, poller) = (self.journal.take_unlogged(), &self.engine.poller);
         let Some(events) = &mut self.events else { return Ok(()) };
-        MutexGuard::unlocked(&mut self.state, || {
+        let waited = MutexGuard::unlocked(&mut self.state, || {
             journal::log(entries);
             poller.wait(events, timeout)
-        })?;
+        });
+        self.state.check_breakdown().and(waited)?;
         self.state.core.advance(events);
         Ok(())
     }
 
-    fn park(&mut self, until: Option<Instant>) {
-        self.state.parked += 1;
+    fn park(&mut self, interest: Interest, until: Option<Instant>) -> Result<()> {
+        let now = self.now;
+        let (place, signal) = self.state.parking.enter(interest, now);
         match until {
-            Some(until) => drop(self.engine.changed.wait_until(&mut self.state, until)),
-            None => self.engine.changed.wait(&mut self.state),
+            Some(until) => _ = signal.wait_until(&mut self.state, until),
+            None => signal.wait(&mut self.state),
         }
-        self.state.parked -= 1;
+        self.state.parking.leave(interest, place);
+        self.state.check_breakdown()?;
         self.read_clock();
+        Ok(())
     }
 
     /// Writes what is queued, and wakes the threads whose waits or timers that has changed.
     fn announce(&mut self) {
         self.pump();
-        let any_ended = self.take_any_ended();
-        if any_ended && self.state.parked > 0 {
-            self.engine.changed.notify_all();
-        }
         let other_driver = self.events.is_none() && self.state.events.is_none();
-        if other_driver && (any_ended || is_sooner(self.deadline(), self.state.driver_wakes)) {
+        let State { core, parking, driver, .. } = &mut *self.state;
+        let other_news = std::mem::take(&mut core.services.has_news).then_some(Interest::Other);
+        let mut is_for_driver = false;
+        for news in core.node.drain_ended().map(Interest::Request).chain(other_news) {
+            parking.wake(news);
+            is_for_driver |= news == driver.0;
+        }
+        if other_driver && (is_for_driver || is_sooner(core.deadline(), driver.1)) {
             self.engine.waker.wake();
+        }
+        // The flag itself wakes only whoever drives the sockets.
+        if self.engine.settings.cancel().is_some_and(Cancel::is_set) {
+            parking.wake_all();
         }
     }
 
     /// Has every parked thread and the driver look at their waits again.
-    pub(crate) fn wake_all(&mut self) {
-        self.services.any_ended = true;
+    fn wake_all(&mut self) {
+        self.state.parking.wake_all();
+        self.engine.waker.wake();
+    }
+
+    /// Lets the next thread drive the sockets.
+    fn hand_over(&mut self) {
+        self.announce();
+        if let Some(events) = self.events.take() {
+            self.state.events = Some(events);
+        }
+        // A thread that has only just parked expects a reply soon, and should not wait out the
+        // standby thread's nap. The standby thread serves those that have waited longer.
+        if self.state.events.is_some() {
+            self.state.parking.wake_latest_since(self.now - NAP);
+        }
+        self.hand_to_standby();
     }
 }
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        if let Some(id) = self.lent_to {
-            self.node.abandon(id);
+        if std::thread::panicking() && !self.was_panicking {
+            self.break_down(Error::new(Cause::System, "a thread has panicked inside this group"));
         }
-        self.announce();
-        if let Some(events) = self.events.take() {
-            self.state.events = Some(events);
-            if self.state.parked > 0 {
-                self.engine.changed.notify_all();
-            }
+        if self.state.breakdown.is_some() {
+            return;
         }
-        self.hand_to_standby();
+        self.hand_over();
         let entries = self.journal.take_unlogged();
         if !entries.is_empty() {
             MutexGuard::unlocked(&mut self.state, || journal::log(entries));

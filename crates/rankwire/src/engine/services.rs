@@ -1,8 +1,10 @@
 //! Connections between ranks that are not the group's own, such as those to a proxy.
 
-use std::time::Instant;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use rankwire_proto::clock::{AwakeClock, tick};
 use rankwire_proto::group::{GroupId, PeerId};
 use rankwire_proto::{Error, Result, SocketType};
 use rankwire_proxy::Alarm;
@@ -18,17 +20,20 @@ const MAX_UNCLAIMED: usize = 1 << 20;
 /// Takes each accepted connection of one type, with the caller's world rank.
 pub(crate) type Sink = Box<dyn FnMut(Connection, u32) + Send>;
 
-#[derive(Default)]
 pub(super) struct Services {
     sinks: Vec<(SocketType, Sink)>,
     unclaimed: Vec<Connection>,
     tickets: Slab<Ticket>,
+    /// When each dial that is still going on gives up, on `clock`.
+    deadlines: BTreeSet<(Instant, usize)>,
+    clock: AwakeClock,
+    timeout: Option<Duration>,
     /// For each group that has proxy clients, and has not failed.
-    alarms: Vec<(GroupId, Alarm)>,
+    alarms: HashMap<GroupId, Alarm>,
     /// How many private socket types each group has given out. `among` gives one group many handles.
     private_types: HashMap<GroupId, u32>,
-    /// Whether a dial has ended since this was last taken.
-    pub any_ended: bool,
+    /// Whether a dial has ended or a group has failed, since this was last taken.
+    pub has_news: bool,
 }
 
 enum Ticket {
@@ -41,6 +46,25 @@ enum Ticket {
 }
 
 impl Services {
+    pub(super) fn new(now: Instant, timeout: Option<Duration>) -> Self {
+        Self {
+            sinks: Vec::new(),
+            unclaimed: Vec::new(),
+            tickets: Slab::new(),
+            deadlines: BTreeSet::new(),
+            clock: AwakeClock::new(now),
+            timeout,
+            alarms: HashMap::default(),
+            private_types: HashMap::default(),
+            has_news: false,
+        }
+    }
+
+    pub(super) fn set_time(&mut self, now: Instant) {
+        let next_timer = self.next_timer();
+        self.clock.advance(now, || next_timer);
+    }
+
     pub(super) fn accept(&mut self, mut connection: Connection) {
         if connection.deregister().is_err() {
             return;
@@ -65,19 +89,24 @@ impl Services {
             connection.deregister()?;
             Ok(connection)
         });
+        self.stop_clock(ticket);
         self.tickets[ticket] = Ticket::Ended(Box::new(result));
-        self.any_ended = true;
+        self.has_news = true;
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.dialling().filter_map(|(_, deadline)| deadline).min()
+        self.next_timer().map(|time| self.clock.to_real(time))
     }
 
-    fn dialling(&self) -> impl Iterator<Item = (usize, Option<Instant>)> {
-        self.tickets.iter().filter_map(|(id, ticket)| match ticket {
-            Ticket::Dialling { deadline, .. } => Some((id, *deadline)),
-            Ticket::Ended(_) => None,
-        })
+    fn next_timer(&self) -> Option<Instant> {
+        let &(first, _) = self.deadlines.first()?;
+        Some(first.min(self.clock.now() + tick(self.timeout)))
+    }
+
+    fn stop_clock(&mut self, ticket: usize) {
+        if let Some(&Ticket::Dialling { deadline: Some(deadline), .. }) = self.tickets.get(ticket) {
+            self.deadlines.remove(&(deadline, ticket));
+        }
     }
 }
 
@@ -116,9 +145,11 @@ impl Core {
             .node
             .target(rank)
             .ok_or_else(|| Error::invalid(format!("there is no rank {rank}")))?;
+        let services = &mut self.services;
         let deadline =
-            self.venue.settings.timeout().and_then(|timeout| self.now.checked_add(timeout));
-        let ticket = self.services.tickets.insert(Ticket::Dialling { deadline, is_awaited: false });
+            services.timeout.and_then(|timeout| services.clock.now().checked_add(timeout));
+        let ticket = services.tickets.insert(Ticket::Dialling { deadline, is_awaited: false });
+        services.deadlines.extend(deadline.map(|deadline| (deadline, ticket)));
         self.start_dial(Purpose::Service(ticket), target, kind);
         Ok(ticket)
     }
@@ -139,24 +170,31 @@ impl Core {
 
     pub(crate) fn drop_ticket(&mut self, ticket: usize) {
         self.dials.remove(Purpose::Service(ticket));
+        self.services.stop_clock(ticket);
         self.services.tickets.try_remove(ticket);
     }
 
     /// What is raised when `group` fails.
     pub(crate) fn alarm(&mut self, group: GroupId) -> Alarm {
-        let alarms = &mut self.services.alarms;
-        let known = alarms.iter().find(|(id, _)| *id == group).map(|(_, alarm)| alarm.clone());
-        known.unwrap_or_else(|| alarms.push_mut((group, Alarm::default())).1.clone())
+        let alarm = self.services.alarms.entry(group).or_default().clone();
+        if self.node.failure(group).is_some() {
+            self.raise_alarm(group);
+        }
+        alarm
     }
 
     pub(crate) fn drop_alarm(&mut self, group: GroupId) {
-        self.services.alarms.retain(|(id, _)| *id != group);
+        self.services.alarms.remove(&group);
     }
 
-    pub(super) fn raise_alarms(&mut self) {
-        self.services.alarms.retain(|(group, alarm)| {
-            self.node.failure(*group).map(|failure| alarm.raise(failure.clone())).is_none()
-        });
+    /// Ends the waits of a failed group's proxy clients and dials.
+    pub(super) fn raise_alarm(&mut self, group: GroupId) {
+        self.services.has_news = true;
+        if let (Some(alarm), Some(failure)) =
+            (self.services.alarms.remove(&group), self.node.failure(group))
+        {
+            alarm.raise(failure.clone());
+        }
     }
 
     pub(crate) fn ticket_diagnosis(&self, ticket: usize) -> Option<Error> {
@@ -164,11 +202,9 @@ impl Core {
     }
 
     pub(super) fn expire_tickets(&mut self) {
-        let due = self
-            .services
-            .dialling()
-            .filter(|(_, deadline)| deadline.is_some_and(|due| due <= self.now));
-        for ticket in due.map(|(ticket, _)| ticket).collect::<Vec<_>>() {
+        let now = self.services.clock.now();
+        let due = self.services.deadlines.iter().take_while(|&&(deadline, _)| deadline <= now);
+        for ticket in due.map(|&(_, ticket)| ticket).collect::<Vec<_>>() {
             self.give_up_dial(Purpose::Service(ticket));
         }
     }

@@ -16,7 +16,7 @@ use super::{Engine, Locked, is_sooner};
 use crate::{sys, thread};
 
 /// The longest that the sockets go unattended after a burst of calls.
-const NAP: Duration = Duration::from_millis(2);
+pub(super) const NAP: Duration = Duration::from_millis(2);
 /// Calls that come this close together, on average, are a burst.
 const BURST_GAP: Duration = Duration::from_micros(250);
 const BURST_CALLS: u32 = 4;
@@ -79,31 +79,40 @@ impl Engine {
 
     fn stand_by(&self, outer: &Poller) {
         let (mut events, mut timeout) = (Events::with_capacity(1), None);
-        while outer.wait(&mut events, timeout).is_ok() {
+        loop {
+            let waited = outer.wait(&mut events, timeout);
             let Ok(mut locked) = self.lock() else { return };
-            let Some(wakes) = locked.take_standby_turn() else { return };
-            timeout = wakes.map(|wakes| wakes.saturating_duration_since(locked.now));
+            if locked.state.standby.is_none() {
+                return;
+            }
+            match waited.and_then(|_| locked.take_standby_turn()) {
+                Ok(wakes) => timeout = wakes.map(|at| at.saturating_duration_since(locked.now)),
+                // Without this thread, the rank would fall silent between calls.
+                Err(error) => return locked.break_down(error),
+            }
         }
     }
 }
 
 impl Locked<'_> {
-    /// Returns when to wake next, or `None` if the thread is to end.
-    fn take_standby_turn(&mut self) -> Option<Option<Instant>> {
+    /// Returns when to wake next.
+    fn take_standby_turn(&mut self) -> Result<Option<Instant>> {
         let (now, engine, is_free) = (self.now, self.engine, self.state.events.is_some());
-        let standby = self.state.standby.as_mut()?;
+        let Some(standby) = &mut self.state.standby else { return Ok(None) };
         let (calls, slept) = (std::mem::take(&mut standby.calls), now - standby.woke);
         let napping = calls >= BURST_CALLS && slept <= BURST_GAP * calls;
         (standby.woke, standby.napping) = (now, napping);
-        standby.watch(engine, is_free && !napping).ok()?;
+        standby.watch(engine, is_free && !napping)?;
         // A caller that drives the sockets wakes us as it leaves, if there is need.
         if is_free {
-            self.poll_once().ok()?;
+            self.poll_once()?;
         }
         let deadline = self.deadline().filter(|_| is_free);
         let wakes = super::earliest(deadline, napping.then(|| now + NAP));
-        self.state.standby.as_mut()?.wakes = wakes;
-        Some(wakes)
+        if let Some(standby) = &mut self.state.standby {
+            standby.wakes = wakes;
+        }
+        Ok(wakes)
     }
 
     pub(super) fn take_from_standby(&mut self) -> Result<()> {

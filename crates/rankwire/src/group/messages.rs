@@ -18,7 +18,8 @@ pub struct Envelope {
 }
 
 impl Group {
-    /// Sends a message to `peer`, which may be this rank. It returns once the message is buffered.
+    /// Sends a message to `peer`, which may be this rank. It returns once the message is buffered,
+    /// and waits for the receiver while there is no room for that.
     /// Messages from one rank with one tag arrive in order.
     pub fn send(&self, peer: u32, tag: i32, data: &[u8]) -> Result<()> {
         self.call(Slice::Shared(data), |node, data| node.send(self.id, peer, tag, data)).map(drop)
@@ -84,6 +85,12 @@ impl Group {
         let peer = peer.into();
         let request = self.start(|node| node.receive(self.id, peer, tag, None).map(Some))?;
         Ok(request.map(|outcome| Ok(whole_message(outcome))))
+    }
+
+    /// Starts a request that ends when `peer` has closed the group, and fails when the group does.
+    /// It has no deadline. Until it ends, a silent link to that peer is noticed as in any wait.
+    pub fn iwatch(&self, peer: u32) -> Result<Request<()>> {
+        Ok(self.start(|node| node.watch(self.id, peer).map(Some))?.map(|_| Ok(())))
     }
 }
 

@@ -134,8 +134,9 @@ impl Group {
         self.end_with(|node| node.fail_with_own(self.id, error));
     }
 
-    /// Leaves the group. Calls in flight on it fail, but what it has sent is still delivered: the
-    /// last group of a join waits for that. Closing again does nothing.
+    /// Leaves the group. Calls in flight on it fail. It returns `Ok` once all that this rank has sent
+    /// on the group has reached its receiver's host, unless that receiver has closed the group or this
+    /// rank has aborted it. Closing again does nothing.
     pub fn close(&self) -> Result<()> {
         match self.closed.swap(true, Ordering::Relaxed) {
             true => Ok(()),
@@ -150,7 +151,6 @@ impl Group {
     fn end_with(&self, fail: impl FnOnce(&mut Node)) {
         if let Ok(mut locked) = self.open().and_then(|engine| engine.lock()) {
             fail(&mut locked.node);
-            locked.wake_all();
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rankwire_proto::group::Outcome;
-use rankwire_proto::{Error, Result};
+use rankwire_proto::{Error, Result, memory};
 
 use super::Group;
 use crate::engine::Engine;
@@ -34,6 +34,10 @@ impl Group {
 
     /// Makes a group without the `excluded` ranks. Those that stay all pass the same list, and only
     /// they call it. It works on a group that has failed, whichever ranks have died.
+    ///
+    /// If the list keeps a rank that has died, it fails with `peer-exited`, and the error's `ranks`
+    /// names every such rank that is known. It succeeds on all survivors or on none, so they can add
+    /// those to the list and call it again. A rank that dies meanwhile may leave the new group failed.
     pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
         Self::shrunk(
             &self.engine,
@@ -86,9 +90,11 @@ impl Group {
         if nranks < size {
             return Err(Error::invalid(format!("a group of {size} ranks cannot grow to {nranks}")));
         }
-        let mut ids = vec![[0; UniqueId::LEN]; size as usize];
-        id.into_iter().for_each(|id| ids[self.rank() as usize] = *id.as_bytes());
-        Ok(ids.into_flattened())
+        let mut ids = memory::zeroed(UniqueId::LEN * size as usize)?;
+        if let Some(id) = id {
+            ids.as_chunks_mut().0[self.rank() as usize] = *id.as_bytes();
+        }
+        Ok(ids)
     }
 
     fn join_grown(settings: Settings, ids: &[u8], rank: u32, nranks: u32) -> Result<Request<Self>> {

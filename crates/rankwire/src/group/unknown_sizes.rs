@@ -3,7 +3,7 @@
 //! after the first has ended.
 
 use rankwire_proto::group::{Buffer, Collective};
-use rankwire_proto::{Cause, Result};
+use rankwire_proto::{Cause, Error, Result, memory};
 
 use super::Group;
 use super::messages::whole_message;
@@ -30,12 +30,12 @@ impl Group {
     /// Every rank's `own`, by rank, for when ranks do not know each other's sizes. It makes two
     /// collectives, so it cannot be made again after a cancel, which aborts the group.
     pub fn allgather_each(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let blocks = self.iallgather_each(own.to_vec())?.wait().inspect_err(|error| {
+        let blocks = self.iallgather_each(memory::copy_of(own)?)?.wait().inspect_err(|error| {
             if error.cause == Cause::Cancelled {
                 self.abort("it cancelled a collective that cannot be made again");
             }
         });
-        Ok(blocks?.iter().map(<[u8]>::to_vec).collect())
+        blocks?.iter().map(memory::copy_of).collect()
     }
 
     /// Starts [`allgather_each`](Self::allgather_each). Make no other collective until it has ended.
@@ -49,10 +49,17 @@ impl Group {
         Ok(self.iallgather(sizes.into_flattened())?.then(move |sizes| {
             let sizes: Vec<usize> = sizes.as_chunks().0.iter().copied().map(unpack).collect();
             let sum = |sizes: &[usize]| sizes.iter().copied().fold(0, usize::saturating_add);
-            let (mut all, own) = (Buffer::zeroed(sum(&sizes))?, own.as_ref());
+            // The other ranks are already in the second collective, and would wait for this one.
+            let abort = |why: &Error| {
+                if let Ok(mut locked) = engine.lock() {
+                    locked.node.abort(group, &why.summary);
+                }
+            };
+            let (mut all, own) = (Buffer::zeroed(sum(&sizes)).inspect_err(abort)?, own.as_ref());
             all.bytes_mut()[sum(&sizes[..rank])..][..own.len()].copy_from_slice(own);
-            let id = engine.lock()?.node.collective(group, Collective::AllgatherV(&sizes), all)?;
-            let request = Request::of_node(&engine, Some(id));
+            let started =
+                engine.lock()?.node.collective(group, Collective::AllgatherV(&sizes), all);
+            let request = Request::of_node(&engine, Some(started.inspect_err(abort)?));
             Ok(request.map(|outcome| Ok(Blocks { all: whole_message(outcome).1, sizes })))
         }))
     }

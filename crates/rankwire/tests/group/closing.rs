@@ -131,3 +131,18 @@ fn a_sink_may_own_what_needs_the_group_to_be_dropped() {
         group.close().unwrap();
     });
 }
+
+#[test]
+fn closing_a_subgroup_does_not_wait_for_a_later_receive() {
+    job(2, |group| {
+        let pair = group.split(0, 0).unwrap().unwrap();
+        if group.rank() == 0 {
+            pair.send(1, 0, &pattern(0, LONG)).unwrap();
+            pair.close().unwrap();
+        }
+        group.barrier().unwrap();
+        if group.rank() == 1 {
+            assert_eq!(pair.recv_vec(0, 0).unwrap().1, pattern(0, LONG));
+        }
+    });
+}

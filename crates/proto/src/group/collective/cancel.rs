@@ -14,8 +14,10 @@ impl Node {
             self.requests[id].orphan = true;
             return self.abort(group, "it cancelled a collective that cannot be made again");
         }
-        self.requests[id].memory.buffer.detach();
-        self.requests[id].blocking = false;
+        if let Err(why) = self.requests[id].memory.buffer.detach(&mut self.headroom) {
+            return self.break_off(id, &why);
+        }
+        self.stop_waiting(id);
         self.calls(group).suspended = Some(id);
     }
 

@@ -28,6 +28,10 @@ impl Exchange {
         self.unheard.iter().copied()
     }
 
+    pub(super) fn has_shared(&self) -> bool {
+        self.shared_with.is_some()
+    }
+
     /// A share is runs of the buffer, each behind its offset and length.
     fn encode_share(&mut self, data: &[u8]) -> Vec<u8> {
         self.runs.sort_unstable_by_key(|run| run.start);

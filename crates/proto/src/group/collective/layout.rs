@@ -47,12 +47,16 @@ pub(super) fn describe(collective: Collective, len: usize, size: u32) -> Result<
             Ok((call, Layout::Single { root, len }))
         }
         Collective::AllgatherV(sizes) => {
+            if sizes.len() != size as usize {
+                let summary = format!("{} sizes do not fit {size} ranks", sizes.len());
+                return Err(Error::invalid(summary));
+            }
             let mut starts = vec![0usize];
             sizes
                 .iter()
                 .for_each(|&size| starts.push(starts[starts.len() - 1].saturating_add(size)));
             let (count, total) = (sizes.len(), starts[sizes.len()]);
-            if count != size as usize || total != len {
+            if total != len {
                 return Err(Error::invalid(format!(
                     "{count} sizes that add up to {total} bytes do not fit {size} ranks \
                      and a buffer of {len} bytes"

@@ -17,7 +17,6 @@ use self::transfer::Transfer;
 use super::buffer::Buffer;
 use super::limits::{RUN_AHEAD_BYTES, RUN_AHEAD_CALLS, SMALL_COLLECTIVE};
 use super::request::Work;
-use super::stall::Patience;
 use super::subgroup::Sequel;
 use super::wire::{Call, CallKind, Header, Payload, Violation};
 use super::{GroupId, Members, Node, Outcome, RequestId, Set};
@@ -50,6 +49,8 @@ pub(super) struct Calls {
     /// The first is running.
     queue: VecDeque<RequestId>,
     made: u64,
+    /// The caller waits for the calls numbered below this, so their clocks run.
+    attended: u64,
     /// The last calls made, to show beside a peer's that differs.
     recent: VecDeque<Call>,
     /// Broadcasts, and their bytes, since the last call that waited for everyone.
@@ -166,8 +167,8 @@ impl Node {
         if let Some(id) = self.calls(group).suspended {
             return self.resume(id, call, buffer);
         }
-        self.check_room_for_request()?;
-        let transfer = Transfer::plan(call, &layout, &members);
+        self.requests.check_room()?;
+        let transfer = Transfer::plan(call, &layout, &members)?;
         let scratch = zeroed(transfer.as_ref().map_or(0, |transfer| transfer.scratch_len()))?;
         let (number, floods) = self.calls(group).record(call);
         let stage = Stage::Queued;
@@ -186,6 +187,7 @@ impl Node {
                 Stage::Queued => self.begin(id),
                 Stage::Finished => {
                     self.calls(group).queue.pop_front();
+                    self.mark_collective(id);
                     let result = match self.running(id).sequel.take() {
                         Some(sequel) => self.run_sequel(id, sequel),
                         None => Ok(Outcome::default()),
@@ -197,12 +199,50 @@ impl Node {
         }
     }
 
+    /// The caller waits for a collective, and so for those before it. Only the running one's clock
+    /// runs.
+    pub(super) fn attend_to_collective(&mut self, id: RequestId) {
+        let (group, number) = (self.requests[id].group, self.running(id).number);
+        let calls = self.calls(group);
+        calls.attended = calls.attended.max(number + 1);
+        if let Some(running) = calls.running() {
+            self.start_clock(running);
+        }
+    }
+
+    /// Stops the clock of a collective that is given up, unless the caller waits for a later one.
+    pub(super) fn stop_collective_clock(&mut self, id: RequestId) {
+        let (group, number) = (self.requests[id].group, self.running(id).number);
+        let calls = self.calls(group);
+        if calls.attended == number + 1 {
+            calls.attended = number;
+            self.requests[id].patience.stop(self.now);
+        }
+    }
+
+    /// Notes where a collective's frames end, for the group's close to wait for.
+    pub(super) fn mark_collective(&mut self, id: RequestId) {
+        let request = &self.requests[id];
+        let (Some(group), Work::Collective(running)) =
+            (self.groups.get_mut(&request.group), &request.work)
+        else {
+            return;
+        };
+        let receivers = running.transfer.iter().flat_map(|transfer| transfer.receivers());
+        for &rank in group.calls.neighbours.iter().chain(receivers) {
+            let link = self.peers.get(&rank).and_then(|peer| self.links.get(peer.link?));
+            if let Some(link) = link.filter(|link| link.needed) {
+                group.sent.note_collective(rank, link.outbox.end());
+            }
+        }
+    }
+
     fn begin(&mut self, id: RequestId) {
         let group = self.requests[id].group;
-        self.requests[id].patience = Patience::new(self.now, self.timeout);
-        let first_check = self.requests[id].patience.next_check();
-        self.requests.check_by(first_check);
         let number = self.running(id).number;
+        if number < self.calls(group).attended {
+            self.start_clock(id);
+        }
         self.begin_on_tree(id);
         while let Some(early) = self.groups.get_mut(&group).and_then(|g| g.early.first_entry())
             && early.key().0 == number
@@ -240,11 +280,18 @@ impl Node {
             }
             _ => {
                 let len = payload.len();
+                let payload = match payload.try_keep(&mut self.headroom) {
+                    Ok(payload) => payload,
+                    Err(error) => {
+                        self.abort_for_lack_of_memory(id, &error);
+                        return Ok(());
+                    }
+                };
                 let Some(group) = self.groups.get_mut(&id) else { return Ok(()) };
                 if group.early.contains_key(&(number, from)) {
                     return Err(Violation("two frames for one call"));
                 }
-                group.early.insert((number, from), (header, payload.keep()));
+                group.early.insert((number, from), (header, payload));
                 self.hold_early(len)?;
             }
         }
@@ -315,13 +362,18 @@ impl Running {
         !matches!(self.stage, Stage::Transfer)
     }
 
-    /// Whether it is the barrier of a shrink, whose group the caller does not hold yet.
-    pub(super) fn confirms_group(&self) -> bool {
-        matches!(self.sequel, Some(Sequel::Confirm))
+    /// The group that is being shrunk, if this is the barrier of the smaller one. The caller does
+    /// not hold that yet.
+    pub(super) fn shrinks(&self) -> Option<GroupId> {
+        match self.sequel {
+            Some(Sequel::Confirm { parent }) => Some(parent),
+            _ => None,
+        }
     }
 
-    pub(super) fn is_queued(&self) -> bool {
-        matches!(self.stage, Stage::Queued)
+    /// Whether other ranks may have finished it, because this one has given its share.
+    pub(super) fn may_have_ended_elsewhere(&self) -> bool {
+        matches!(&self.stage, Stage::Exchange(exchange) if exchange.has_shared())
     }
 }
 

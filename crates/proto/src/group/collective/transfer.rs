@@ -3,11 +3,15 @@
 use super::plan::{self, Plan, Step};
 use super::{Layout, Stage};
 use crate::group::buffer::{Memory, Spans};
-use crate::group::limits::SMALL_COLLECTIVE;
+use crate::group::limits::{CHUNK, SMALL_COLLECTIVE};
 use crate::group::link::{Flow, Source};
 use crate::group::request::Work;
 use crate::group::wire::{Call, CallKind, Header, Kind};
-use crate::group::{GroupId, Map, Members, Node, RequestId};
+use crate::group::{GroupId, Map, Members, Node, RequestId, Set};
+use crate::{Result, memory};
+
+/// A plan lists places in the buffer, so it grows with it, at about this ratio for an alltoall.
+const BYTES_PER_PLAN_BYTE: usize = 64;
 
 /// A plan whose peers are world ranks, and how far it has come.
 pub(super) struct Transfer {
@@ -15,17 +19,26 @@ pub(super) struct Transfer {
     received: Map<u32, usize>,
     /// How many flows to each peer are not yet written.
     flows: Map<u32, usize>,
+    /// Every peer that the plan sends to.
+    receivers: Set<u32>,
 }
 
 impl Transfer {
     /// The transfer that a call needs, unless it can ride the tree.
-    pub(super) fn plan(call: Call, layout: &Layout, members: &Members) -> Option<Box<Self>> {
+    pub(super) fn plan(
+        call: Call,
+        layout: &Layout,
+        members: &Members,
+    ) -> Result<Option<Box<Self>>> {
         let (me, len) = (members.rank(), layout.total());
+        if len > CHUNK {
+            memory::probe(len / BYTES_PER_PLAN_BYTE)?;
+        }
         let mut plan = match call.kind {
             CallKind::Alltoall if len > 0 => {
                 plan::alltoall(members.hosts(), me, members.size() as usize, call.size as usize)
             }
-            _ if len <= SMALL_COLLECTIVE => return None,
+            _ if len <= SMALL_COLLECTIVE => return Ok(None),
             CallKind::Broadcast => plan::broadcast(members.hosts(), me, call.root, len),
             _ => plan::allgather(members.hosts(), me, layout),
         };
@@ -34,9 +47,23 @@ impl Transfer {
                 *peer = members.world_rank(*peer);
             }
         }
+        let sends = plan.steps.iter().filter_map(|step| match step {
+            Step::Send(peer, _) => Some(*peer),
+            _ => None,
+        });
+        let receivers = sends.collect();
         let incoming = plan.incoming.into_iter();
         plan.incoming = incoming.map(|(peer, spans)| (members.world_rank(peer), spans)).collect();
-        Some(Box::new(Self { plan, received: Map::default(), flows: Map::default() }))
+        Ok(Some(Box::new(Self {
+            plan,
+            received: Map::default(),
+            flows: Map::default(),
+            receivers,
+        })))
+    }
+
+    pub(super) fn receivers(&self) -> &Set<u32> {
+        &self.receivers
     }
 
     pub(super) fn scratch_len(&self) -> usize {

@@ -128,9 +128,7 @@ impl Node {
                 Sign::FailedDial if self.is_gone(rank) => {}
                 Sign::FailedDial => self.peer_left(rank, error),
                 Sign::EndedLink => self.bury(rank, error),
-                Sign::UnseenLink { .. } => {
-                    self.bury(rank, self.first_cause(GroupId::WORLD, rank, error))
-                }
+                Sign::UnseenLink { .. } => self.bury(rank, self.first_cause(GroupId::WORLD, error)),
             }
             held.into_iter().for_each(|(origin, target)| self.route_ask(origin, target));
         }
@@ -180,10 +178,16 @@ impl Node {
 
     /// Puts a death that we saw before the `error` that `rank` has gone without a word. A member
     /// that dies as it closes fails the group only on the ranks that its `Leave` did not reach.
-    pub(super) fn first_cause(&self, id: GroupId, rank: u32, error: Error) -> Error {
-        let group = self.groups.get(&id).filter(|group| !group.left.contains(rank));
-        match group.and_then(|group| self.dead.iter().find(|dead| group.left.contains(dead.0))) {
-            Some((_, death)) => death.clone().with_note(&error.summary),
+    ///
+    /// The failure of a group that this one was made from goes first too. A member that it has
+    /// reached leaves the groups that it can no longer make.
+    pub(in crate::group) fn first_cause(&self, id: GroupId, error: Error) -> Error {
+        let Some(group) = self.groups.get(&id) else { return error };
+        let went_silently = error.peer.rank.is_none_or(|rank| !group.left.contains(rank));
+        let death = self.dead.iter().find(|dead| went_silently && group.left.contains(dead.0));
+        let inherited = || group.ancestors.iter().find_map(|&ancestor| self.failure(ancestor));
+        match death.map(|death| &death.1).or_else(inherited) {
+            Some(cause) => cause.clone().with_note(&error.summary),
             None => error,
         }
     }
@@ -220,7 +224,7 @@ impl Node {
         // Every link hears of the world's failure, and then needs no aside about the others.
         holding.sort_unstable_by_key(|&id| id != GroupId::WORLD);
         holding.into_iter().for_each(|id| self.spread(id, error.clone(), Some(rank)));
-        self.lose_offers(|_, peer| peer == rank, &error);
+        self.lose_offers(self.offers_to(rank), &error);
         self.peer_left(rank, error);
     }
 }

@@ -9,7 +9,7 @@ pub(super) use self::loss::Doubt;
 use super::link::Role;
 use super::request::Work;
 use super::wire::{Control, Violation, encode};
-use super::{GroupId, LinkId, Node, RequestId};
+use super::{Action, GroupId, LinkId, Node, Outcome, RequestId};
 use crate::error::{Party, Phase};
 use crate::{Cause, Error};
 
@@ -28,6 +28,25 @@ impl Node {
             .with_ranks([self.me.id.rank].into_iter().collect())
             .with_local(local);
         self.fail(group, error);
+    }
+
+    /// Aborts every group, because this rank cannot go on.
+    pub(super) fn abort_all(&mut self, reason: &str) {
+        self.abort(GroupId::WORLD, reason);
+        for group in self.groups.keys().copied().collect::<Vec<_>>() {
+            self.abort(group, reason);
+        }
+    }
+
+    /// Aborts a group, which we may not have made yet, because something of it cannot be kept.
+    pub(super) fn abort_for_lack_of_memory(&mut self, group: GroupId, why: &Error) {
+        if self.group_that_ends(group).is_some() {
+            self.abort(group, &format!("it has no memory for what it was sent: {}", why.summary));
+        }
+    }
+
+    pub(super) fn is_own_abort(&self, failure: &Error) -> bool {
+        failure.cause == Cause::Aborted && failure.ranks.contains(self.me.id.rank)
     }
 
     /// Like [`fail`](Self::fail), for an error that was meant for this rank's caller. The others
@@ -64,9 +83,12 @@ impl Node {
 
     /// Whether this rank knows that the world has failed, though it may have closed it.
     pub fn knows_world_failed(&self) -> bool {
-        self.failure(GroupId::WORLD).is_some()
-            || self.closed.get(GroupId::WORLD).is_some_and(Option::is_some)
-            || self.closed.late_failure().is_some()
+        self.world_failure().is_some()
+    }
+
+    pub(super) fn world_failure(&self) -> Option<&Error> {
+        let at_close = || self.closed.get(GroupId::WORLD)?.as_ref();
+        self.failure(GroupId::WORLD).or_else(at_close).or(self.closed.late_failure())
     }
 
     pub(super) fn phase(&self) -> Phase {
@@ -94,7 +116,8 @@ impl Node {
             for receiver in self.offers.receivers(group).iter() {
                 self.tell(receiver, &Control::Fail { group, error: error.clone(), dead });
             }
-            self.lose_offers(|offered_in, _| offered_in == group, &error);
+            self.lose_offers(self.offers.in_group(group).collect(), &error);
+            self.deliveries.note_failure(group, &error, self.now);
         }
         let nranks = self.table.as_ref().map_or(0, |table| table.nranks());
         if let Some(dead) = dead.filter(|&dead| dead != self.me.id.rank && dead < nranks) {
@@ -109,7 +132,9 @@ impl Node {
         group.failure = Some(error.clone());
         self.inquiries.note_failure(&error, self.now);
         self.announce(id, dead);
-        self.lose_offers(|group, _| group == id, &error);
+        self.links.act(Action::Failed(id));
+        self.lose_offers(self.offers.in_group(id).collect(), &error);
+        self.deliveries.note_failure(id, &error, self.now);
         self.clear_group(id, &error);
     }
 
@@ -156,26 +181,44 @@ impl Node {
             self.release_early(payload.len());
         }
         self.empty_mailbox(id);
-        let mut unwanted = false;
-        for request in self.requests.select(|request| request.group == id) {
+        match suspended {
+            Some(call) if self.requests.is_pending(call) => self.requests[call].orphan = true,
+            Some(call) => self.abandon(call),
+            None => {}
+        }
+        for request in self.requests.pending_in(id) {
+            if !self.requests.is_pending(request) {
+                continue;
+            }
             match &self.requests[request].work {
                 Work::Receive(_) => self.fail_receive(request, error.clone()),
-                &Work::Send { offer } => self.buffer_offer(offer),
-                Work::Collective(running) => {
-                    unwanted |= running.confirms_group();
-                    self.stop_transfer(request);
-                    self.end_request(request, Err(error.clone()));
+                &Work::Send { offer } => self.close_send(offer, error),
+                Work::Collective(_) => self.fail_collective(request, error.clone()),
+                Work::Join | Work::Watch { .. } => self.end_request(request, Err(error.clone())),
+                Work::Agreement if self.groups.get(&id).is_none_or(|it| it.handles == 0) => {
+                    self.decide(id, false)
                 }
-                Work::Join => self.end_request(request, Err(error.clone())),
-                Work::Leave => {}
+                Work::Agreement | Work::Close | Work::Leave => {}
             }
         }
-        if let Some(suspended) = suspended {
-            self.abandon(suspended);
-        }
-        // The caller never got a handle to close.
-        if unwanted {
-            self.release(id);
+    }
+
+    fn fail_collective(&mut self, id: RequestId, error: Error) {
+        self.stop_transfer(id);
+        let request = &self.requests[id];
+        let (group, Work::Collective(running)) = (request.group, &request.work) else { return };
+        let is_open = self.groups.get(&group).is_some_and(|group| group.handles > 0);
+        match running.shrinks().filter(|_| is_open) {
+            Some(parent) if running.may_have_ended_elsewhere() => {
+                self.seek_agreement(id, parent, error)
+            }
+            Some(parent) => {
+                // First, so that dropping the group finds no call in flight.
+                self.requests[id].work = Work::Agreement;
+                let error = self.drop_shrunk_group(parent, group, error);
+                self.end_request(id, Err(error));
+            }
+            None => self.end_request(id, Err(error)),
         }
     }
 
@@ -247,6 +290,9 @@ impl Node {
                 let gone = receive.awaited().and_then(|rank| self.peers.get(&rank)?.gone.clone());
                 return gone.into_iter().for_each(|error| self.fail_receive(id, error));
             }
+            &Work::Watch { peer } if self.has_left(request.group, peer) => {
+                return self.end_request(id, Ok(Outcome::default()));
+            }
             Work::Receive(_) | Work::Collective(_) => self.awaited(request),
             _ => return,
         };
@@ -260,7 +306,7 @@ impl Node {
         if !self.has_left(group, rank) {
             return false;
         }
-        let error = self.first_cause(group, rank, self.leaver(rank, &self.describe(request)));
+        let error = self.first_cause(group, self.leaver(rank, &self.describe(request)));
         match request.work {
             Work::Receive(_) => self.fail_receive(id, error),
             _ => {

@@ -4,6 +4,7 @@ use std::io::IoSlice;
 
 use zerocopy::IntoBytes;
 
+use super::Link;
 use crate::group::buffer::{Memory, Spans};
 use crate::group::limits::CHUNK;
 use crate::group::mail::Offers;
@@ -82,6 +83,10 @@ impl Node {
             let Some(flow) = link.flows.front_mut() else {
                 return self.links.note_flushed(id);
             };
+            if matches!(flow.source, Source::Offer(offer) if !self.offers.contains(offer)) {
+                link.flows.pop_front();
+                continue;
+            }
             let memory = flow.source.memory(&self.requests, &self.offers);
             if !flow.write_chunk(memory, write) {
                 return;
@@ -92,21 +97,34 @@ impl Node {
                 if let Source::Collective(request) = source {
                     self.flow_written(request, peer);
                 }
-            } else if link.flows.iter().skip(1).all(|other| other.source != source) {
-                // Flows of one source stay in order. Others take turns.
+            } else if matches!(source, Source::Offer(_))
+                || link.flows.iter().skip(1).all(|other| other.source != source)
+            {
+                // The flows of one collective stay in order. Others take turns.
                 link.flows.rotate_left(1);
             }
         }
     }
 
-    /// Ends the flows to `peer` that read from `source`, whose memory is about to go.
+    /// Ends the flows to `peer` that read from `source`.
     pub(in crate::group) fn stop_flows(&mut self, peer: u32, source: Source) {
-        let link = self.peers.get(&peer).and_then(|peer| peer.link);
-        let Some(link) = link.and_then(|id| self.links.get_mut(id)) else { return };
-        if let Some(open) = link.flows.front().filter(|f| f.source == source && f.chunk_left > 0) {
+        if let Some(link) = self.finish_chunk(peer, source) {
+            link.flows.retain(|flow| flow.source != source);
+        }
+    }
+
+    /// Copies the rest of a chunk that is partly written from `source`, whose memory is about to go.
+    /// The flow of an offer that has gone is dropped when its turn comes.
+    pub(in crate::group) fn finish_chunk(
+        &mut self,
+        peer: u32,
+        source: Source,
+    ) -> Option<&mut Link> {
+        let link = self.links.get_mut(self.peers.get(&peer)?.link?)?;
+        if let Some(open) = link.flows.pop_front_if(|f| f.source == source && f.chunk_left > 0) {
             let memory = source.memory(&self.requests, &self.offers);
             link.outbox.push_front(open.rest_of_chunk(memory).collect::<Vec<_>>().concat().into());
         }
-        link.flows.retain(|flow| flow.source != source);
+        Some(link)
     }
 }

@@ -9,7 +9,7 @@ use super::{Role, State};
 use crate::Error;
 use crate::group::buffer::{Memory, Spans};
 use crate::group::wire::{Control, Header, Item, Kind, Payload, Violation};
-use crate::group::{Action, LinkId, Machine, Node, PeerId};
+use crate::group::{Action, LinkId, Machine, Node, PeerId, Table};
 
 /// A shorter place is filled by a copy, which costs less than a read of its own.
 const WORTH_A_READ: usize = 8 << 10;
@@ -29,10 +29,17 @@ impl Machine for Node {
     fn handle_bytes(&mut self, id: LinkId, mut bytes: &[u8], owner: Option<&Bytes>) {
         while let Some(link) = self.links.get_mut(id).filter(|link| link.is_heeded()) {
             let from = link.peer.rank;
+            let awaits_table = self.table.is_none() && link.role == Role::Tree;
+            link.decoder.max_table = if awaits_table { Table::max_len(self.nranks) } else { 0 };
             let handled = match link.decoder.next(&mut bytes, owner) {
                 Ok(None) => break,
                 Ok(Some(Item::Frame(header, payload))) => self.handle_frame(id, header, payload),
                 Ok(Some(Item::Chunk(header, chunk))) => self.handle_chunk(from, header, chunk),
+                Ok(Some(Item::NoRoom(error))) => {
+                    self.abort_all(&error.summary);
+                    self.links.wind_up(id);
+                    break;
+                }
                 Err(violation) => Err(violation),
             };
             if let Err(violation) = handled {
@@ -56,6 +63,18 @@ impl Machine for Node {
         self.links.get_mut(id)?.decoder.skip(len);
         self.chunk_placed(from, header, len);
         Some(len)
+    }
+
+    fn handle_unacknowledged(&mut self, id: LinkId, len: u64) {
+        let Some(link) = self.links.get(id) else { return };
+        // The unacknowledged bytes may be those of large payloads, which only makes this too low.
+        let (rank, delivered) = (link.peer.rank, link.outbox.written().checked_sub(len));
+        if let (Some(offset), Some((sending, _))) = (delivered, self.existing_link(rank))
+            && sending == id
+        {
+            self.note_delivered(rank, offset);
+            self.advance_leave();
+        }
     }
 
     fn handle_end(&mut self, id: LinkId, error: Option<Error>) {
@@ -98,7 +117,9 @@ impl Node {
         match header.kind {
             Kind::Message => self.handle_message(from, header, payload),
             Kind::Share | Kind::Result => self.handle_call_frame(from, header, payload),
-            Kind::Control => self.handle_control(link, from, Control::parse(&payload)?),
+            Kind::Control => {
+                self.handle_control(link, from, Control::parse(&payload)?.within(self.nranks))
+            }
             // A second claimant to a rank, which came too late. The table tells it so.
             Kind::CheckIns => Ok(()),
             Kind::Table | Kind::MessageChunk | Kind::CallChunk => Err(Violation("a second table")),
@@ -118,9 +139,20 @@ impl Node {
             Control::Pull { offer, stream } => self.handle_pull(from, offer, stream),
             Control::Taken { offer } => self.handle_taken(from, offer),
             Control::Credit(bytes) => self.handle_credit(from, bytes),
-            Control::Watch(group) => self.handle_watch(from, group),
+            Control::Collect(group) => self.handle_collect(from, group),
+            Control::Confirm(offset) => self.tell(from, &Control::Confirmed(offset)),
+            Control::Confirmed(offset) => self.note_delivered(from, offset),
+            Control::Watch { group, ancestors } => self.handle_watch(from, group, &ancestors),
+            Control::WatchAll { group, ancestors } => {
+                self.handle_watch_all(from, group, &ancestors)
+            }
+            Control::Losses { group, errors } => self.handle_losses(from, group, errors),
+            Control::Undecided { group, error, is_poll } => {
+                self.handle_undecided(from, group, error, is_poll)
+            }
+            Control::Decided { group, succeeded } => self.handle_decided(from, group, succeeded),
             Control::Inquire(question) => self.handle_inquiry(from, question),
-            Control::Heard => self.inquiries.heard(from),
+            Control::Heard => self.inquiries.heard(from, self.now),
             Control::Reply(question, blame) => self.handle_reply(from, question, *blame),
             Control::Ask { origin, target } => self.route_ask(origin, target),
             Control::Answer { origin, target, answer } => self.route_answer(origin, target, answer),

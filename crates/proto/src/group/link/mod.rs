@@ -12,6 +12,7 @@ use slab::Slab;
 pub(super) use self::flow::{Flow, Source};
 pub(super) use self::outbox::Outbox;
 pub(super) use self::peers::Peer;
+use super::stall::Checks;
 use super::wire::{Control, Decoder, PeerId};
 use super::{Action, LinkId, Target};
 use crate::Error;
@@ -39,6 +40,8 @@ pub(super) struct Link {
     pub spare: bool,
     /// The peer dialled it, when we already had one to send on.
     pub second: bool,
+    /// The checks of its health, for the calls that wait on it.
+    pub checks: Option<Checks>,
     in_writable: bool,
 }
 
@@ -78,6 +81,7 @@ impl Links {
             needed: false,
             spare: false,
             second: false,
+            checks: None,
             in_writable: false,
         }))
     }

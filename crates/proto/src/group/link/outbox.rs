@@ -6,8 +6,10 @@ use std::io::IoSlice;
 use bytes::{Buf, Bytes};
 use zerocopy::IntoBytes;
 
+use crate::Result;
 use crate::group::GroupId;
 use crate::group::wire::{Control, HEADER_LEN, Header, Kind, encode};
+use crate::memory::{self, Headroom};
 
 /// Below this, a copy costs less than sharing does.
 const WORTH_SHARING: usize = 2 << 10;
@@ -20,7 +22,10 @@ const MAX_SLICES: usize = 16;
 pub(in crate::group) struct Outbox {
     sealed: VecDeque<Bytes>,
     tail: Vec<u8>,
-    last_group: Option<GroupId>,
+    /// How many bytes have ever been queued. Offsets in the stream of frames count these alone,
+    /// and not the large payloads that pass between them.
+    queued: u64,
+    unwritten: usize,
 }
 
 impl Outbox {
@@ -28,13 +33,26 @@ impl Outbox {
         self.sealed.is_empty() && self.tail.is_empty()
     }
 
-    /// The group of the last frame of data, until that has been written.
-    pub(in crate::group) fn last_group(&self) -> Option<GroupId> {
-        self.last_group
+    /// The offset at which the last frame ends.
+    pub(in crate::group) fn end(&self) -> u64 {
+        self.queued
+    }
+
+    /// The offset up to which frames have been written.
+    pub(in crate::group) fn written(&self) -> u64 {
+        self.queued.saturating_sub(self.unwritten as u64)
+    }
+
+    /// Makes room for a frame whose size the caller has chosen.
+    pub(in crate::group) fn reserve(&mut self, len: usize, headroom: &mut Headroom) -> Result<()> {
+        if !self.is_empty() {
+            headroom.claim(2 * (HEADER_LEN + len))?;
+        }
+        memory::reserve(&mut self.tail, HEADER_LEN + len)
     }
 
     pub(in crate::group) fn push(&mut self, header: Header, payload: &[u8]) {
-        self.last_group = Some(header.group());
+        self.count(payload.len());
         self.tail.reserve(HEADER_LEN + payload.len());
         self.tail.extend_from_slice(header.with_len(payload.len()).as_bytes());
         self.tail.extend_from_slice(payload);
@@ -45,7 +63,7 @@ impl Outbox {
         if payload.len() < WORTH_SHARING {
             return self.push(header, payload);
         }
-        self.last_group = Some(header.group());
+        self.count(payload.len());
         self.tail.extend_from_slice(header.with_len(payload.len()).as_bytes());
         self.seal();
         self.sealed.push_back(payload.clone());
@@ -58,10 +76,12 @@ impl Outbox {
         let (header, payload) = self.tail[start..].split_at_mut(HEADER_LEN);
         let filled = Header::new(Kind::Control, GroupId::WORLD, 0).with_len(payload.len());
         header.copy_from_slice(filled.as_bytes());
+        self.count(filled.len());
     }
 
     /// Puts the rest of a frame that is partly written before all else.
     pub(in crate::group) fn push_front(&mut self, rest: Bytes) {
+        self.unwritten += rest.len();
         self.sealed.push_front(rest);
     }
 
@@ -77,17 +97,22 @@ impl Outbox {
                 written => self.advance(written),
             }
         }
-        self.last_group = None;
         true
     }
 
     /// Takes the next bytes with no copy.
     pub(in crate::group) fn pop(&mut self) -> Option<Bytes> {
         self.seal();
-        self.sealed.pop_front()
+        self.sealed.pop_front().inspect(|bytes| self.unwritten -= bytes.len())
+    }
+
+    fn count(&mut self, payload_len: usize) {
+        self.queued += (HEADER_LEN + payload_len) as u64;
+        self.unwritten += HEADER_LEN + payload_len;
     }
 
     fn advance(&mut self, mut written: usize) {
+        self.unwritten -= written;
         while let Some(front) = self.sealed.front_mut() {
             if written < front.len() {
                 return front.advance(written);

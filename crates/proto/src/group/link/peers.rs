@@ -18,6 +18,12 @@ pub(in crate::group) struct Peer {
     pub unlinked: bool,
     /// It has closed its groups or died, and nothing more will come from it.
     pub gone: Option<Error>,
+    /// It went with a goodbye, to us or to the tree, so it wants nothing that is still on its way.
+    pub said_goodbye: bool,
+    /// The offset up to which our frames are known to have reached its host.
+    pub delivered: u64,
+    /// The offset at which our last `Leave` ends.
+    pub last_leave: u64,
     /// When it last told us of a failure, and what that was.
     pub last_words: Option<Box<(Instant, String)>>,
     /// It has asked why it cannot dial us.
@@ -74,10 +80,12 @@ impl Node {
 
     /// Whom to dial to reach `rank`, once the join is over.
     pub fn target(&self, rank: u32) -> Option<Target> {
-        let table = self.table.as_ref()?;
-        let contact = table.contact(rank)?;
-        let local = table.leader(rank) == table.leader(self.me.id.rank);
-        Some(if local { Target::Local(contact) } else { Target::Remote(contact) })
+        let contact = self.table.as_ref()?.contact(rank)?;
+        Some(if self.is_on_this_host(rank) {
+            Target::Local(contact)
+        } else {
+            Target::Remote(contact)
+        })
     }
 
     /// Makes a link that the peer opened part of the job, if the table has that peer.
@@ -143,6 +151,11 @@ impl Node {
         Some((id, self.links.get(id)?))
     }
 
+    /// The link that we send on, if `rank` is on another host.
+    pub(in crate::group) fn remote_link(&self, rank: u32) -> Option<(LinkId, &Link)> {
+        self.existing_link(rank).filter(|_| !self.is_on_this_host(rank))
+    }
+
     /// Whether `rank` is known to have left or died.
     pub(in crate::group) fn is_gone(&self, rank: u32) -> bool {
         self.any_gone && self.peers.get(&rank).is_some_and(|peer| peer.gone.is_some())
@@ -176,6 +189,9 @@ impl Node {
     pub(super) fn route_answer(&mut self, origin: u32, target: u32, answer: Answer) {
         if origin == self.me.id.rank {
             if !self.settle_doubt(target, &answer) {
+                if matches!(answer, Answer::Left) && target < self.nranks && !self.is_gone(target) {
+                    self.peers.entry(target).or_default().said_goodbye = true;
+                }
                 self.links.act(Action::Answered(target, Box::new(answer)));
             }
         } else if let Some(link) = self.tree_link_toward(origin) {

@@ -4,10 +4,14 @@
 //! sender until a receive pulls it. Receivers therefore always read, hold a bounded amount, and an
 //! unclaimed message is in nobody's way.
 
+mod fetch;
+mod mailbox;
 mod receive;
 mod send;
 
-pub(super) use self::receive::{Mailbox, Receive};
+pub(super) use self::fetch::Fetches;
+pub(super) use self::mailbox::Mailbox;
+pub(super) use self::receive::Receive;
 pub(super) use self::send::Offers;
 use super::{GroupId, Node};
 use crate::{Error, Result};
@@ -21,7 +25,7 @@ pub(super) struct Credit {
     held: usize,
     /// The part of `held` that we have consumed.
     owed: usize,
-    /// Our offers that it has not taken.
+    /// Our offers that it has been told of, and has not taken.
     offered: usize,
     /// Its offers that we have not taken.
     unclaimed: usize,
@@ -38,7 +42,7 @@ impl Node {
     }
 
     /// The world rank of a peer that the caller named.
-    fn world_rank(&self, group: GroupId, peer: u32) -> Result<u32> {
+    pub(super) fn world_rank(&self, group: GroupId, peer: u32) -> Result<u32> {
         let members = self.usable(group)?;
         if peer >= members.size() {
             return Err(Error::invalid(format!(

@@ -1,39 +1,16 @@
 //! The receiving side of messages: matching them to receives, in order by sender and tag.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 
 use super::cost;
+use super::mailbox::{ANYONE, Body, Key, Mailbox};
+use crate::error::Phase;
 use crate::group::buffer::{Buffer, Memory, Spans};
 use crate::group::limits::{CREDIT_WINDOW, MAX_BUFFERED, MAX_MESSAGE, MAX_UNCLAIMED};
 use crate::group::request::Work;
 use crate::group::wire::{Control, Header, Payload, Violation};
 use crate::group::{GroupId, Node, Outcome, RequestId};
-use crate::{Cause, Error, Result};
-
-/// In place of the sender, for a receive from anyone.
-const ANYONE: u32 = u32::MAX;
-
-/// A tag, a sender and a serial number.
-type Key = (i32, u32, u64);
-
-#[derive(Default)]
-pub(in crate::group) struct Mailbox {
-    messages: BTreeMap<Key, Body>,
-    posted: BTreeMap<Key, RequestId>,
-    /// Where a receive from anyone starts to look, so that no sender starves.
-    turn: u32,
-}
-
-enum Body {
-    /// Its bytes are here, and hold this much of the sender's credit.
-    Here(Bytes, usize),
-    Offered {
-        offer: u64,
-        len: usize,
-    },
-}
+use crate::{Cause, Error, Result, memory};
 
 pub(in crate::group) struct Receive {
     pub tag: i32,
@@ -44,6 +21,8 @@ pub(in crate::group) struct Receive {
     /// The message that it has claimed.
     claimed: Option<Key>,
     pull: Option<Pull>,
+    /// It is from anyone, and the last check found that every other member had left.
+    deserted: bool,
 }
 
 struct Pull {
@@ -51,31 +30,6 @@ struct Pull {
     stream: u64,
     len: usize,
     missing: Spans,
-}
-
-impl Mailbox {
-    pub(in crate::group) fn is_empty(&self) -> bool {
-        self.messages.is_empty()
-    }
-
-    fn first<T>(map: &BTreeMap<Key, T>, tag: i32, from: u32, to: u32) -> Option<Key> {
-        map.range((tag, from, 0)..=(tag, to, u64::MAX)).next().map(|(&key, _)| key)
-    }
-
-    fn next_message(&self, tag: i32, from: u32) -> Option<Key> {
-        let first = |from, to| Self::first(&self.messages, tag, from, to);
-        if from == ANYONE {
-            first(self.turn, ANYONE).or_else(|| first(0, ANYONE))
-        } else {
-            first(from, from)
-        }
-    }
-
-    /// Takes out the oldest receive that a message matches.
-    fn take_receive(&mut self, (tag, from, _): Key) -> Option<RequestId> {
-        let keys = [from, ANYONE].map(|from| Self::first(&self.posted, tag, from, from));
-        self.posted.remove(&keys.into_iter().flatten().min_by_key(|key| key.2)?)
-    }
 }
 
 impl Receive {
@@ -100,12 +54,13 @@ impl Node {
     ) -> Result<RequestId> {
         self.usable(group)?;
         let from = peer.map_or(Ok(ANYONE), |peer| self.world_rank(group, peer))?;
-        self.check_room_for_request()?;
+        self.requests.check_room()?;
         let (serial, grows) = (self.next_serial(), buffer.is_none());
-        let receive = Receive { tag, from, serial, grows, claimed: None, pull: None };
+        let receive =
+            Receive { tag, from, serial, grows, claimed: None, pull: None, deserted: false };
         let id = self.add_request(group, Work::Receive(receive), buffer.unwrap_or_default());
         let mailbox = self.mailbox(group);
-        match mailbox.next_message(tag, from).and_then(|key| mailbox.messages.remove_entry(&key)) {
+        match mailbox.take_message(tag, from) {
             Some((key, body)) => {
                 if let Some(unclaimed) = self.claim(id, key, body) {
                     self.mailbox(group).messages.insert(key, unclaimed);
@@ -128,7 +83,11 @@ impl Node {
         if credit.held > CREDIT_WINDOW {
             return Err(Violation("more than its credit allows"));
         }
-        self.arrive(header.group(), header.number() as i32, from, Body::Here(payload.keep(), cost))
+        let bytes = payload.try_keep(&mut self.headroom).unwrap_or_else(|error| {
+            self.abort_for_lack_of_memory(header.group(), &error);
+            Bytes::new()
+        });
+        self.arrive(header.group(), header.number() as i32, from, Body::Here(bytes, cost))
     }
 
     pub(in crate::group) fn handle_offer(
@@ -144,21 +103,21 @@ impl Node {
         if credit.unclaimed > MAX_UNCLAIMED || len > MAX_MESSAGE {
             return Err(Violation("an offer past the limits"));
         }
-        self.arrive(group, tag, from, Body::Offered { offer, len: len as usize })
+        if let Err(error) = self.headroom.claim(cost(0)) {
+            self.abort_for_lack_of_memory(group, &error);
+        }
+        self.arrive(group, tag, from, Body::Offered { offer, len: len as usize, fetch: None })
     }
 
     pub(super) fn send_to_self(&mut self, group: GroupId, tag: i32, data: Buffer) -> Result<()> {
         let (me, cost) = (self.me.id.rank, cost(data.bytes().len()));
-        let credit = self.credit(me);
-        if credit.held > MAX_BUFFERED {
+        if self.credit(me).held > MAX_BUFFERED {
             let summary = format!("over {MAX_BUFFERED} bytes sent to this same rank are unclaimed");
             return Err(Error::new(Cause::LimitExceeded, summary));
         }
-        credit.held += cost;
-        let bytes = match data {
-            Buffer::Owned(bytes) => bytes.into(),
-            Buffer::Lent(lent) => Bytes::copy_from_slice(lent.bytes()),
-        };
+        self.headroom.claim(cost)?;
+        let bytes = data.into_owned()?.into();
+        self.credit(me).held += cost;
         let key = (tag, me, self.next_serial());
         self.deliver(group, key, Body::Here(bytes, cost));
         Ok(())
@@ -189,10 +148,7 @@ impl Node {
     /// Gives a message to a receive. If it does not fit, the receive fails and it comes back.
     fn claim(&mut self, id: RequestId, key: Key, body: Body) -> Option<Body> {
         let (group, from) = (self.requests[id].group, key.1);
-        let len = match &body {
-            Body::Here(bytes, _) => bytes.len(),
-            Body::Offered { len, .. } => *len,
-        };
+        let len = body.len();
         let room = self.make_room(id, key, len);
         self.mailbox(group).turn = from + u32::from(room.is_ok());
         if let Err(error) = room {
@@ -201,16 +157,18 @@ impl Node {
         }
         self.receive_mut(id).claimed = Some(key);
         match body {
-            Body::Here(ref bytes, _) => {
+            Body::Here(ref bytes, _) | Body::Fetched(ref bytes) => {
                 self.requests[id].memory.buffer.bytes_mut()[..len].copy_from_slice(bytes);
                 self.finish_receive(id, from, len, &body);
             }
-            Body::Offered { offer, len } => {
+            Body::Offered { offer, len, .. } => {
+                self.fetches.forget(&body);
                 let stream = self.next_serial();
                 self.receive_mut(id).pull =
                     Some(Pull { offer, stream, len, missing: (0..len).into() });
                 self.pulls.insert(stream, id);
                 self.tell(from, &Control::Pull { offer, stream });
+                self.read_ahead(group, key);
             }
         }
         None
@@ -243,6 +201,7 @@ impl Node {
 
     /// Frees what a message held at its sender.
     fn settle(&mut self, from: u32, body: &Body) {
+        self.fetches.forget(body);
         let is_self = from == self.me.id.rank;
         let credit = self.credit(from);
         match *body {
@@ -255,11 +214,15 @@ impl Node {
                     self.tell(from, &Control::Credit(owed as u32));
                 }
             }
-            Body::Offered { offer, .. } => {
-                credit.unclaimed -= 1;
-                self.tell(from, &Control::Taken { offer });
-            }
+            Body::Offered { offer, .. } => self.take_offer(from, offer),
+            Body::Fetched(_) => {}
         }
+    }
+
+    /// Tells a sender that it need keep a message no longer.
+    pub(super) fn take_offer(&mut self, from: u32, offer: u64) {
+        self.credit(from).unclaimed -= 1;
+        self.tell(from, &Control::Taken { offer });
     }
 
     pub(in crate::group) fn message_chunk_target(
@@ -267,19 +230,20 @@ impl Node {
         from: u32,
         stream: u64,
     ) -> Option<(&mut Memory, &mut Spans)> {
-        let request = &mut self.requests[*self.pulls.get(&stream)?];
+        let Some(&id) = self.pulls.get(&stream) else { return self.fetches.target(from, stream) };
+        let request = &mut self.requests[id];
         let Work::Receive(receive) = &mut request.work else { return None };
         receive.claimed.filter(|key| key.1 == from)?;
         Some((&mut request.memory, &mut receive.pull.as_mut()?.missing))
     }
 
     pub(in crate::group) fn message_chunk_placed(&mut self, stream: u64) {
-        let Some(&id) = self.pulls.get(&stream) else { return };
+        let Some(&id) = self.pulls.get(&stream) else { return self.finish_fetch_if_whole(stream) };
         let receive = self.receive_mut(id);
         let whole = receive.pull.take_if(|pull| pull.missing.len() == 0);
         if let Some((Pull { offer, len, .. }, key)) = whole.zip(receive.claimed) {
             self.pulls.remove(&stream);
-            self.finish_receive(id, key.1, len, &Body::Offered { offer, len });
+            self.finish_receive(id, key.1, len, &Body::Offered { offer, len, fetch: None });
         }
     }
 
@@ -294,7 +258,7 @@ impl Node {
         }
         let Pull { offer, stream, len, .. } = pull?;
         self.pulls.remove(&stream);
-        Some((claimed?, Body::Offered { offer, len }))
+        Some((claimed?, Body::Offered { offer, len, fetch: None }))
     }
 
     pub(in crate::group) fn fail_receive(&mut self, id: RequestId, error: Error) {
@@ -308,17 +272,45 @@ impl Node {
     pub(in crate::group) fn withdraw_receive(&mut self, id: RequestId) {
         let pulled = self.detach_receive(id);
         let claimed = self.receive_mut(id).claimed;
-        self.inquiries.forget(id);
-        let request = self.requests.remove(id);
-        let received = claimed.zip(request.result.and_then(Result::ok)).map(|(key, outcome)| {
-            let bytes = Bytes::copy_from_slice(&request.memory.buffer.bytes()[..outcome.len]);
-            (key, Body::Here(bytes, 0))
-        });
-        if let Some((key, body)) =
-            pulled.or(received).filter(|_| self.usable(request.group).is_ok())
-        {
-            self.deliver(request.group, key, body);
+        let (request, result) = self.requests.remove(id);
+        if self.usable(request.group).is_err() {
+            return;
         }
+        if let Some((key, body)) = pulled {
+            self.deliver(request.group, key, body);
+        } else if let (Some(key), Some(Ok(Outcome { len, .. }))) = (claimed, result) {
+            let bytes = match request.memory.buffer {
+                Buffer::Owned(bytes) => Ok(Bytes::from(bytes).slice(..len)),
+                Buffer::Lent(lent) => memory::copy_of(&lent.bytes()[..len]).map(Bytes::from),
+            };
+            match bytes {
+                Ok(bytes) => self.deliver(request.group, key, Body::Here(bytes, 0)),
+                Err(error) => self.abort_for_lack_of_memory(request.group, &error),
+            }
+        }
+    }
+
+    /// Fails a receive from anyone, once nobody else has been left to send for two checks in a row.
+    /// Another thread of this rank may be just about to.
+    pub(in crate::group) fn fail_if_deserted(&mut self, id: RequestId) {
+        let group = self.requests[id].group;
+        let is_deserted = self.members(group).is_ok_and(|members| members.size() > 1)
+            && self.neighbours(group).iter().all(|&rank| self.has_left(group, rank))
+            && self.other_members(group).next().is_none();
+        let was_deserted = std::mem::replace(&mut self.receive_mut(id).deserted, is_deserted);
+        if !(was_deserted && is_deserted) {
+            return;
+        }
+        let (local, call) = (self.local_party(), self.describe(&self.requests[id]));
+        let summary =
+            format!("every other rank has left the group, and {local} needs one for {call}");
+        // It names no rank, because it cannot tell which was to send.
+        let error = Error::new(Cause::PeerExited, summary)
+            .with_phase(Phase::Call)
+            .with_likely("the sender made fewer calls, or closed the group on an error of its own")
+            .with_advice("read the other ranks' own output")
+            .with_local(local);
+        self.fail_receive(id, self.first_cause(group, error));
     }
 
     /// Drops the unclaimed messages of a group that has failed or is closing.
@@ -328,7 +320,7 @@ impl Node {
         }
     }
 
-    fn mailbox(&mut self, group: GroupId) -> &mut Mailbox {
+    pub(super) fn mailbox(&mut self, group: GroupId) -> &mut Mailbox {
         &mut self.groups.entry(group).or_default().mailbox
     }
 

@@ -1,5 +1,6 @@
 //! The sending side of messages.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Index;
 use std::time::Duration;
 
@@ -10,27 +11,40 @@ use crate::group::link::{Flow, Source};
 use crate::group::request::Work;
 use crate::group::wire::{Control, Header, Kind};
 use crate::group::{GroupId, Map, Node, Outcome, RequestId};
-use crate::{Cause, Error, RankSet, Result};
+use crate::{Cause, Error, RankSet, Result, memory};
 
 /// A send waits for its receiver about as long as a copy would take, before it makes that copy.
 const COPY_BYTES_PER_MS: usize = 1 << 20;
+/// A pulled message up to this size is copied behind the link's other frames, and shares their write.
+const WORTH_A_WRITE: usize = 1 << 10;
 
 #[derive(Default)]
 pub(in crate::group) struct Offers {
     by_id: Map<u64, Offer>,
+    by_group: BTreeSet<(GroupId, u64)>,
+    /// For each peer that has too many offers unclaimed, those that it has not been told of.
+    held_back: Map<u32, VecDeque<u64>>,
     /// The bytes of the offers that no send waits for.
     buffered: usize,
     /// For each group, the failure that took a message after its send had returned.
-    lost: Vec<(GroupId, Error)>,
+    lost: Map<GroupId, Error>,
 }
 
 pub(in crate::group) struct Offer {
     pub peer: u32,
     pub memory: Memory,
     group: GroupId,
+    tag: i32,
     /// The send that has not yet returned.
     waiter: Option<RequestId>,
-    pulled: bool,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    HeldBack,
+    Announced,
+    Pulled,
 }
 
 impl Offers {
@@ -38,12 +52,32 @@ impl Offers {
         self.by_id.is_empty()
     }
 
+    pub(in crate::group) fn contains(&self, id: u64) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
+    pub(in crate::group) fn in_group(&self, group: GroupId) -> impl Iterator<Item = u64> {
+        self.by_group.range((group, 0)..=(group, u64::MAX)).map(|&(_, id)| id)
+    }
+
     pub(in crate::group) fn receivers(&self, group: GroupId) -> RankSet {
-        self.by_id.values().filter(|offer| offer.group == group).map(|offer| offer.peer).collect()
+        self.in_group(group).map(|id| self[id].peer).collect()
     }
 
     pub(in crate::group) fn peers(&self) -> impl Iterator<Item = u32> + '_ {
         self.by_id.values().map(|offer| offer.peer)
+    }
+
+    /// Takes the failure that lost a message of `group` whose send had succeeded.
+    pub(in crate::group) fn take_lost(&mut self, group: GroupId) -> Option<Error> {
+        self.lost.remove(&group)
+    }
+}
+
+impl Offer {
+    /// Whether its receiver has yet to be told of it.
+    pub(in crate::group) fn is_held_back(&self) -> bool {
+        self.stage == Stage::HeldBack
     }
 }
 
@@ -76,79 +110,140 @@ impl Node {
         if self.has_left(group, to) {
             return Err(self.leaver(to, "send"));
         }
-        let credit = self.credit(to);
-        if len <= EAGER && credit.spent + cost(len) <= CREDIT_WINDOW {
-            credit.spent += cost(len);
-            if let Some(link) = self.data_link_to(to) {
-                link.outbox
-                    .push(Header::new(Kind::Message, group, tag as u32 as u64), data.bytes());
-            }
+        if self.push(group, to, tag, data.bytes()) {
             return Ok(None);
         }
-        self.offer(group, to, tag, data)
+        self.offer(group, to, tag, data).map(Some)
     }
 
-    fn offer(
-        &mut self,
-        group: GroupId,
-        to: u32,
-        tag: i32,
-        data: Buffer,
-    ) -> Result<Option<RequestId>> {
-        if self.credit(to).offered >= MAX_UNCLAIMED {
-            let peer = self.party(to);
-            let summary =
-                format!("{peer} has {MAX_UNCLAIMED} messages unclaimed, which is the limit");
-            return Err(Error::new(Cause::LimitExceeded, summary).with_peer(peer));
+    /// Queues a whole message, if it is small and both ends have room for it.
+    fn push(&mut self, group: GroupId, to: u32, tag: i32, data: &[u8]) -> bool {
+        let fits = data.len() <= EAGER && self.credit(to).spent + cost(data.len()) <= CREDIT_WINDOW;
+        // It must not overtake a message that is held back.
+        if !fits || self.offers.held_back.contains_key(&to) {
+            return false;
         }
-        self.check_room_for_request()?;
-        let (offer, len) = (self.next_serial(), data.bytes().len());
-        let copy_time = match data {
+        let mut headroom = std::mem::take(&mut self.headroom);
+        let queued = match self.data_link_to(to) {
+            Some(link) => link.outbox.reserve(data.len(), &mut headroom).map(|()| {
+                link.outbox.push(Header::new(Kind::Message, group, tag as u32 as u64), data);
+                link.outbox.end()
+            }),
+            // Its link has just ended, and the close will report that.
+            None => Ok(u64::MAX),
+        };
+        self.headroom = headroom;
+        let Ok(end) = queued else { return false };
+        self.credit(to).spent += cost(data.len());
+        self.groups.entry(group).or_default().sent.note_message(to, end);
+        true
+    }
+
+    fn offer(&mut self, group: GroupId, peer: u32, tag: i32, data: Buffer) -> Result<RequestId> {
+        self.requests.check_room()?;
+        let by_id = &mut self.offers.by_id;
+        by_id.try_reserve(1).map_err(|_| memory::exhausted(by_id.len() * size_of::<Offer>()))?;
+        let id = self.next_serial();
+        let request = self.add_request(group, Work::Send { offer: id }, Buffer::default());
+        let memory = Memory { buffer: data, scratch: Vec::new() };
+        let offer =
+            Offer { peer, memory, group, tag, waiter: Some(request), stage: Stage::HeldBack };
+        self.offers.by_id.insert(id, offer);
+        self.offers.by_group.insert((group, id));
+        if self.credit(peer).offered < MAX_UNCLAIMED && !self.offers.held_back.contains_key(&peer) {
+            self.announce_offer(id);
+        } else {
+            self.offers.held_back.entry(peer).or_default().push_back(id);
+        }
+        Ok(request)
+    }
+
+    fn announce_offer(&mut self, id: u64) {
+        let Some(offer) = self.offers.by_id.get_mut(&id) else { return };
+        offer.stage = Stage::Announced;
+        let Offer { peer, group, tag, waiter, .. } = *offer;
+        let len = offer.memory.buffer.bytes().len();
+        let copy_time = match offer.memory.buffer {
             Buffer::Owned(_) => Duration::ZERO,
             Buffer::Lent(_) => Duration::from_millis((len / COPY_BYTES_PER_MS) as u64),
         };
-        self.credit(to).offered += 1;
-        if let Some(link) = self.data_link_to(to) {
-            link.outbox.push_control(&Control::Offer { group, tag, offer, len: len as u64 });
+        self.credit(peer).offered += 1;
+        if let Some(link) = self.data_link_to(peer) {
+            link.outbox.push_control(&Control::Offer { group, tag, offer: id, len: len as u64 });
         }
-        let request = self.add_request(group, Work::Send { offer }, Buffer::default());
-        let memory = Memory { buffer: data, scratch: Vec::new() };
-        let waiter = Some(request);
-        self.offers.by_id.insert(offer, Offer { peer: to, memory, group, waiter, pulled: false });
-        if copy_time.is_zero() {
-            self.try_buffer_offer(offer);
-        } else {
-            self.requests[request].patience.check_first_after(copy_time);
-            self.requests.check_by(Some(self.now + copy_time));
+        match waiter {
+            Some(waiter) if !copy_time.is_zero() => {
+                self.requests.check_by(waiter, self.now + copy_time);
+            }
+            _ => self.try_buffer_offer(id),
         }
-        Ok(Some(request))
+    }
+
+    /// Tells a peer of the messages that were held back, as far as it now has room.
+    fn announce_held_back(&mut self, peer: u32) {
+        let Some(mut queue) = self.offers.held_back.remove(&peer) else { return };
+        while self.credit(peer).offered < MAX_UNCLAIMED
+            && let Some(id) = queue.pop_front()
+        {
+            self.announce_offer(id);
+        }
+        if !queue.is_empty() {
+            self.offers.held_back.insert(peer, queue);
+        }
     }
 
     /// Lets a send return, if there is room to keep its data and nobody is reading it just now.
+    /// Otherwise it waits for its receiver.
     pub(in crate::group) fn try_buffer_offer(&mut self, id: u64) {
         let offer = &self.offers[id];
         let fits = self.offers.buffered + offer.memory.buffer.bytes().len() <= MAX_BUFFERED;
-        if fits && !offer.pulled {
-            self.buffer_offer(id);
+        if fits && offer.stage == Stage::Announced && self.headroom.claim(cost(0)).is_ok() {
+            let _ = self.buffer_offer(id);
         }
     }
 
-    pub(in crate::group) fn buffer_offer(&mut self, id: u64) {
-        let Some(offer) = self.offers.by_id.get_mut(&id) else { return };
-        let Some(waiter) = offer.waiter.take() else { return };
-        offer.memory.buffer.detach();
+    /// Lets a send return, with a copy of its data.
+    pub(in crate::group) fn buffer_offer(&mut self, id: u64) -> Result<()> {
+        let Some(offer) = self.offers.by_id.get_mut(&id) else { return Ok(()) };
+        let Some(waiter) = offer.waiter else { return Ok(()) };
+        if offer.is_held_back() {
+            let summary = format!("rank {} has {MAX_UNCLAIMED} messages unclaimed", offer.peer);
+            return Err(Error::new(Cause::LimitExceeded, summary));
+        }
+        offer.memory.buffer.detach(&mut self.headroom)?;
+        offer.waiter = None;
         self.offers.buffered += offer.memory.buffer.bytes().len();
         self.end_request(waiter, Ok(Outcome::default()));
+        Ok(())
+    }
+
+    /// Deals with a send whose group is closed under it. If it cannot be buffered, it waits for its
+    /// receiver as before.
+    pub(in crate::group) fn close_send(&mut self, id: u64, why: &Error) {
+        if self.offers[id].is_held_back() {
+            self.drop_offer(id, Err(why.clone()));
+        } else {
+            let _ = self.buffer_offer(id);
+        }
     }
 
     pub(in crate::group) fn handle_pull(&mut self, from: u32, id: u64, stream: u64) {
-        let Some(offer) = self.offers.by_id.get_mut(&id).filter(|offer| offer.peer == from) else {
+        let Some(offer) = self.offers.by_id.get_mut(&id) else { return };
+        if offer.peer != from || offer.is_held_back() {
             return;
-        };
+        }
         let header = Header::new(Kind::MessageChunk, offer.group, stream);
         let len = offer.memory.buffer.bytes().len();
-        // An earlier receive pulled it, and was withdrawn.
-        if std::mem::replace(&mut offer.pulled, true) {
+        let was_pulled = std::mem::replace(&mut offer.stage, Stage::Pulled) == Stage::Pulled;
+        let sending = self.peers.get(&from).and_then(|peer| peer.link);
+        if len <= WORTH_A_WRITE
+            && let Some(link) = sending.and_then(|link| self.links.writer(link))
+            && link.outbox.reserve(len, &mut self.headroom).is_ok()
+        {
+            return link.outbox.push(header, offer.memory.buffer.bytes());
+        }
+        // An earlier pull was withdrawn.
+        if was_pulled {
             self.stop_flows(from, Source::Offer(id));
         }
         if let Some(link) = self.data_link_to(from) {
@@ -159,6 +254,7 @@ impl Node {
     pub(in crate::group) fn handle_taken(&mut self, from: u32, id: u64) {
         if self.offers.by_id.get(&id).is_some_and(|offer| offer.peer == from) {
             self.drop_offer(id, Ok(()));
+            self.announce_held_back(from);
         }
     }
 
@@ -167,49 +263,49 @@ impl Node {
         credit.spent = credit.spent.saturating_sub(bytes as usize);
     }
 
-    /// Takes the failure that lost a message whose send had succeeded: in `group`, or in any.
-    pub fn take_lost_send(&mut self, group: Option<GroupId>) -> Option<Error> {
-        let at = self.offers.lost.iter().position(|lost| group.is_none_or(|id| id == lost.0))?;
-        Some(self.offers.lost.remove(at).1)
+    pub(in crate::group) fn offers_to(&self, rank: u32) -> Vec<u64> {
+        // The count spares the search, where each of many peers leaves in turn.
+        if self.peers.get(&rank).is_none_or(|peer| peer.credit.offered == 0) {
+            return Vec::new();
+        }
+        self.offers
+            .by_id
+            .iter()
+            .filter(|(_, offer)| offer.peer == rank)
+            .map(|(&id, _)| id)
+            .collect()
     }
 
     /// Like `drop_offers`, after a failure. Only a close can still tell the sender of these.
-    pub(in crate::group) fn lose_offers(
-        &mut self,
-        which: impl Fn(GroupId, u32) -> bool,
-        why: &Error,
-    ) {
-        let Offers { by_id, lost, .. } = &mut self.offers;
+    pub(in crate::group) fn lose_offers(&mut self, ids: Vec<u64>, why: &Error) {
         let me = self.me.id.rank;
-        let is_own_wish = why.cause == Cause::Aborted && why.ranks.contains(me);
-        for Offer { group, peer, .. } in by_id.values().filter(|offer| offer.waiter.is_none()) {
-            if !is_own_wish && which(*group, *peer) && lost.iter().all(|lost| lost.0 != *group) {
-                let note = format!("a message from rank {me} to rank {peer} was not yet received");
-                lost.push((*group, why.clone().with_note(note)));
+        let unwanted = if self.is_own_abort(why) { &[] } else { &ids[..] };
+        for id in unwanted {
+            if let Offer { group, peer, waiter: None, .. } = self.offers.by_id[id] {
+                let note =
+                    || format!("a message from rank {me} to rank {peer} was not yet received");
+                self.offers.lost.entry(group).or_insert_with(|| why.clone().with_note(note()));
             }
         }
-        self.drop_offers(which, why);
+        self.drop_offers(ids, why);
     }
 
-    /// Drops the offers to a group or a peer that can no longer take them.
-    pub(in crate::group) fn drop_offers(
-        &mut self,
-        which: impl Fn(GroupId, u32) -> bool,
-        why: &Error,
-    ) {
-        let offers = self.offers.by_id.iter().filter(|(_, offer)| which(offer.group, offer.peer));
-        for id in offers.map(|(&id, _)| id).collect::<Vec<_>>() {
+    /// Drops offers that a group or a peer can no longer take.
+    pub(in crate::group) fn drop_offers(&mut self, ids: Vec<u64>, why: &Error) {
+        let peers: RankSet = ids.iter().map(|&id| self.offers[id].peer).collect();
+        for id in ids {
             self.drop_offer(id, Err(why.clone()));
         }
+        peers.iter().for_each(|peer| self.announce_held_back(peer));
     }
 
-    fn drop_offer(&mut self, id: u64, result: Result<()>) {
-        let peer = self.offers[id].peer;
-        if self.offers[id].pulled {
-            self.stop_flows(peer, Source::Offer(id));
-        }
+    pub(in crate::group) fn drop_offer(&mut self, id: u64, result: Result<()>) {
+        self.finish_chunk(self.offers[id].peer, Source::Offer(id));
         let Some(offer) = self.offers.by_id.remove(&id) else { return };
-        self.credit(peer).offered -= 1;
+        self.offers.by_group.remove(&(offer.group, id));
+        if !offer.is_held_back() {
+            self.credit(offer.peer).offered -= 1;
+        }
         match offer.waiter {
             Some(waiter) => self.end_request(waiter, result.map(|()| Outcome::default())),
             None => self.offers.buffered -= offer.memory.buffer.bytes().len(),

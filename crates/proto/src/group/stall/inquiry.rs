@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use slab::Slab;
+
 use crate::group::request::{Request, Work};
 use crate::group::wire::{Blame, CallKind, Control, Question, Topic};
 use crate::group::{Action, GroupId, Map, Node, RequestId};
@@ -24,7 +26,11 @@ const MAX_OPEN: usize = 1 << 16;
 #[derive(Default)]
 pub(in crate::group) struct Inquiries {
     asked: Map<(u32, Question), Asked>,
-    open: Vec<Inquiry>,
+    /// When each peer last acknowledged a question.
+    heard: Map<u32, Instant>,
+    open: Slab<Open>,
+    /// Those that have all their answers.
+    finished: Vec<(Asker, Blame)>,
     /// What last held this rank up, and when: a stall that failed a group, or a dial of its caller's.
     holdup: Option<Box<(Instant, Error)>>,
     next_check: Option<Instant>,
@@ -33,32 +39,35 @@ pub(in crate::group) struct Inquiries {
 struct Asked {
     /// When it was asked or, once it has been, answered.
     at: Instant,
-    heard: bool,
     answer: Option<Blame>,
+    /// The open inquiries that wait for the answer.
+    needed_by: Vec<usize>,
 }
 
+/// An inquiry that is being put together.
 struct Inquiry {
     asker: Asker,
     needs: Vec<(u32, Question)>,
     blame: Blame,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Asker {
-    Peer(u32, Question),
-    Warning(RequestId),
-    Deadline(RequestId),
+struct Open {
+    asker: Asker,
+    unanswered: usize,
+    blame: Blame,
 }
 
-impl Asked {
-    fn expiry(&self) -> Instant {
-        self.at
-            + match (&self.answer, self.heard) {
-                (Some(_), _) => FRESH,
-                (None, true) => ANSWER,
-                (None, false) => ACKNOWLEDGE,
-            }
-    }
+#[derive(Clone, Copy)]
+enum Asker {
+    Peer(u32, Question),
+    Request { id: RequestId, serial: u64, purpose: Purpose },
+}
+
+/// Why a rank asks who holds up a request of its own.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Warning,
+    Deadline,
 }
 
 impl Inquiries {
@@ -66,9 +75,8 @@ impl Inquiries {
         self.next_check
     }
 
-    pub(in crate::group) fn heard(&mut self, peer: u32) {
-        let asked = self.asked.iter_mut().filter(|((asked, _), _)| *asked == peer);
-        asked.for_each(|(_, asked)| asked.heard = true);
+    pub(in crate::group) fn heard(&mut self, peer: u32, now: Instant) {
+        self.heard.insert(peer, now);
     }
 
     pub(in crate::group) fn note_failure(&mut self, error: &Error, now: Instant) {
@@ -79,41 +87,83 @@ impl Inquiries {
 
     /// Stops waiting for the answers of a peer that has gone.
     pub(in crate::group) fn peer_left(&mut self, peer: u32, now: Instant) {
-        let open =
-            self.asked.iter_mut().filter(|(key, asked)| key.0 == peer && asked.answer.is_none());
-        for (_, asked) in open {
-            let left = [peer].into_iter().collect();
-            (asked.at, asked.answer) = (now, Some(Blame { left, ..Blame::default() }));
+        for key in self.unanswered(|key, _| key.0 == peer) {
+            self.answer(key, Blame { left: [peer].into_iter().collect(), ..Blame::default() }, now);
             self.next_check = Some(now);
         }
     }
 
-    /// Drops the inquiries of a request that has ended.
-    pub(in crate::group) fn forget(&mut self, request: RequestId) {
-        self.open.retain(|inquiry| match inquiry.asker {
-            Asker::Warning(id) | Asker::Deadline(id) => id != request,
-            Asker::Peer(..) => true,
-        });
+    /// Opens an inquiry. Returns the questions that have not been put lately.
+    fn open(&mut self, inquiry: Inquiry, now: Instant) -> Vec<(u32, Question)> {
+        let Inquiry { asker, needs, mut blame } = inquiry;
+        let (slot, mut unanswered, mut fresh) = (self.open.vacant_key(), 0, Vec::new());
+        for key in needs {
+            let asked = self.asked.entry(key).or_insert_with(|| {
+                fresh.push(key);
+                Asked { at: now, answer: None, needed_by: Vec::new() }
+            });
+            match &asked.answer {
+                Some(answer) => blame.merge(answer.clone()),
+                None => {
+                    asked.needed_by.push(slot);
+                    unanswered += 1;
+                }
+            }
+        }
+        if unanswered == 0 {
+            self.finished.push((asker, blame));
+        } else {
+            self.open.insert(Open { asker, unanswered, blame });
+            self.check_by(now + ACKNOWLEDGE);
+        }
+        fresh
+    }
+
+    fn answer(&mut self, key: (u32, Question), answer: Blame, now: Instant) {
+        let Some(asked) = self.asked.get_mut(&key) else { return };
+        for slot in asked.needed_by.drain(..) {
+            let open = &mut self.open[slot];
+            open.blame.merge(answer.clone());
+            open.unanswered -= 1;
+            if open.unanswered == 0 {
+                let Open { asker, blame, .. } = self.open.remove(slot);
+                self.finished.push((asker, blame));
+            }
+        }
+        (asked.at, asked.answer) = (now, Some(answer));
+        self.check_by(now + FRESH);
+    }
+
+    fn unanswered(
+        &self,
+        wanted: impl Fn(&(u32, Question), &Asked) -> bool,
+    ) -> Vec<(u32, Question)> {
+        let asked =
+            self.asked.iter().filter(|(key, asked)| asked.answer.is_none() && wanted(key, asked));
+        asked.map(|(&key, _)| key).collect()
+    }
+
+    fn is_heard(&self, peer: u32, asked: &Asked) -> bool {
+        self.heard.get(&peer).is_some_and(|&at| at >= asked.at)
+    }
+
+    fn expiry(&self, peer: u32, asked: &Asked) -> Instant {
+        match asked.answer {
+            Some(_) => asked.at + FRESH,
+            None if self.is_heard(peer, asked) => asked.at + ANSWER,
+            None => asked.at + ACKNOWLEDGE,
+        }
+    }
+
+    /// Drops the answers that are too old to use again, and sets the next check.
+    fn drop_stale(&mut self, now: Instant) {
+        self.asked.retain(|_, asked| asked.answer.is_none() || now < asked.at + FRESH);
+        let expiries = self.asked.iter().map(|(key, asked)| self.expiry(key.0, asked));
+        self.next_check = expiries.min().map(|next| next.max(now + FRESH));
     }
 
     fn check_by(&mut self, time: Instant) {
         self.next_check = Some(self.next_check.map_or(time, |next| next.min(time)));
-    }
-
-    /// Takes out an inquiry that has all its answers.
-    fn take_finished(&mut self) -> Option<Inquiry> {
-        let finished = self.open.iter_mut().position(|inquiry| {
-            while let Some(need) = inquiry.needs.last() {
-                match self.asked.get(need).map(|asked| &asked.answer) {
-                    Some(None) => return false,
-                    Some(Some(answer)) => inquiry.blame.merge(answer.clone()),
-                    None => {}
-                }
-                inquiry.needs.pop();
-            }
-            true
-        });
-        finished.map(|index| self.open.swap_remove(index))
     }
 }
 
@@ -125,8 +175,13 @@ impl Node {
     }
 
     /// Asks who holds up one of our own requests.
-    pub(super) fn inquire(&mut self, asker: Asker, id: RequestId) {
-        let needs = self.questions(&self.requests[id], DEPTH);
+    pub(super) fn inquire(&mut self, id: RequestId, purpose: Purpose) {
+        if !self.requests.is_pending(id) {
+            return;
+        }
+        let request = &self.requests[id];
+        let asker = Asker::Request { id, serial: request.serial, purpose };
+        let needs = self.questions(request, DEPTH);
         self.open_inquiry(Inquiry { asker, needs, blame: Blame::default() });
     }
 
@@ -149,7 +204,7 @@ impl Node {
             self.explain_self(&mut inquiry, depth);
             return self.open_inquiry(inquiry);
         };
-        self.handle_watch(from, id);
+        self.handle_watch(from, id, &[]);
         let group = self.groups.get(&id);
         let ours = group.and_then(|group| group.calls.call(number));
         if let Some(theirs) = call.filter(|&theirs| ours.is_some_and(|ours| ours != theirs)) {
@@ -183,36 +238,28 @@ impl Node {
     }
 
     pub(in crate::group) fn handle_reply(&mut self, from: u32, question: Question, blame: Blame) {
-        if let Some(asked) = self.inquiries.asked.get_mut(&(from, question)) {
-            (asked.at, asked.answer) = (self.now, Some(blame));
-            self.inquiries.check_by(self.now + FRESH);
-            self.conclude_inquiries();
-        }
+        self.inquiries.answer((from, question), blame, self.now);
+        self.conclude_inquiries();
     }
 
     pub(super) fn expire_inquiries(&mut self) {
-        let now = self.now;
-        if self.inquiries.next_check.take_if(|time| *time <= now).is_none() {
+        let (now, inquiries) = (self.now, &self.inquiries);
+        if inquiries.next_check.is_none_or(|time| time > now) {
             return;
         }
-        let mut asked = std::mem::take(&mut self.inquiries.asked);
-        for (&(peer, _), asked) in
-            asked.iter_mut().filter(|(_, a)| a.answer.is_none() && a.expiry() <= now)
-        {
-            let trouble = self.existing_link(peer).and_then(|(_, link)| link.trouble.clone());
-            let ranks = [peer].into_iter().collect();
-            let blame = match asked.heard {
-                _ if self.is_gone(peer) => Blame { left: ranks, ..Blame::default() },
-                true => Blame { waiting: ranks, ..Blame::default() },
-                false => Blame { silent: ranks, trouble, ..Blame::default() },
+        for key in inquiries.unanswered(|key, asked| inquiries.expiry(key.0, asked) <= now) {
+            let (peer, ranks) = (key.0, [key.0].into_iter().collect());
+            let blame = if self.is_gone(peer) {
+                Blame { left: ranks, ..Blame::default() }
+            } else if self.inquiries.is_heard(peer, &self.inquiries.asked[&key]) {
+                Blame { waiting: ranks, ..Blame::default() }
+            } else {
+                let trouble = self.existing_link(peer).and_then(|(_, link)| link.trouble.clone());
+                Blame { silent: ranks, trouble, ..Blame::default() }
             };
-            (asked.at, asked.answer) = (now, Some(blame));
+            self.inquiries.answer(key, blame, now);
         }
-        let needed: crate::group::Set<_> =
-            self.inquiries.open.iter().flat_map(|i| &i.needs).collect();
-        asked.retain(|key, asked| asked.expiry() > now || needed.contains(key));
-        let next = asked.values().map(|asked| asked.expiry().max(now + FRESH)).min();
-        (self.inquiries.asked, self.inquiries.next_check) = (asked, next);
+        self.inquiries.drop_stale(now);
         self.conclude_inquiries();
     }
 
@@ -234,7 +281,7 @@ impl Node {
         peers.into_iter().map(|peer| (peer, Question { topic, depth })).collect()
     }
 
-    fn neighbours(&self, group: GroupId) -> &[u32] {
+    pub(in crate::group) fn neighbours(&self, group: GroupId) -> &[u32] {
         self.groups.get(&group).map_or(&[], |group| &group.calls.neighbours)
     }
 
@@ -248,8 +295,7 @@ impl Node {
 
     /// Says what keeps this rank from doing what the asker waits for.
     fn explain_self(&self, inquiry: &mut Inquiry, depth: u8) {
-        let blocking = self.requests.pending().map(|(_, request)| request).filter(|r| r.blocking);
-        let Some(request) = blocking.min_by_key(|request| request.patience.started) else {
+        let Some(request) = self.requests.oldest_blocking() else {
             // Deadlines come together, so our own wait may have run out just now.
             match self.inquiries.holdup.as_deref() {
                 Some((at, holdup)) if self.now < *at + ANSWER => {
@@ -272,29 +318,30 @@ impl Node {
             }
             self.tell(peer, &Control::Heard);
         }
-        for &(peer, question) in &inquiry.needs {
-            if !self.inquiries.asked.contains_key(&(peer, question)) {
-                let asked = Asked { at: self.now, heard: false, answer: None };
-                self.inquiries.check_by(asked.expiry());
-                self.inquiries.asked.insert((peer, question), asked);
-                self.tell(peer, &Control::Inquire(question));
-            }
+        for (peer, question) in self.inquiries.open(inquiry, self.now) {
+            self.tell(peer, &Control::Inquire(question));
         }
-        self.inquiries.open.push(inquiry);
         self.conclude_inquiries();
     }
 
     fn conclude_inquiries(&mut self) {
-        while let Some(Inquiry { asker, blame, .. }) = self.inquiries.take_finished() {
-            match asker {
+        while let Some((asker, blame)) = self.inquiries.finished.pop() {
+            let (id, purpose) = match asker {
                 Asker::Peer(peer, question) => {
-                    self.tell(peer, &Control::Reply(question, Box::new(blame)))
+                    self.tell(peer, &Control::Reply(question, Box::new(blame)));
+                    continue;
                 }
-                Asker::Warning(id) => self.links.act(Action::Warn(self.stall(id, blame))),
-                Asker::Deadline(id) if matches!(self.requests[id].work, Work::Leave) => {
-                    self.give_up_flush(self.stall(id, blame));
+                Asker::Request { id, serial, purpose }
+                    if self.requests.is_pending(id) && self.requests[id].serial == serial =>
+                {
+                    (id, purpose)
                 }
-                Asker::Deadline(id) => self.fail(self.requests[id].group, self.stall(id, blame)),
+                Asker::Request { .. } => continue,
+            };
+            let stall = self.stall(id, blame);
+            match purpose {
+                Purpose::Warning => self.links.act(Action::Warn(stall)),
+                Purpose::Deadline => self.time_out(id, stall),
             }
         }
     }

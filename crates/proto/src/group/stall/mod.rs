@@ -1,168 +1,104 @@
 //! Long waits: watching their links, warning about them, and ending them at the deadline.
 
 mod inquiry;
+mod patience;
+mod watch;
 
 use std::time::{Duration, Instant};
 
-use self::inquiry::Asker;
 pub(super) use self::inquiry::Inquiries;
-use super::link::State;
+use self::inquiry::Purpose;
+pub(super) use self::patience::{Due, Patience};
+pub(super) use self::watch::Checks;
 use super::request::Work;
-use super::wire::{Blame, Control};
-use super::{Action, GroupId, Node, RequestId, Target};
+use super::wire::Blame;
+use super::{Node, RequestId};
 use crate::error::Phase;
 use crate::{Cause, Error, RankSet};
 
-/// A wait this long makes sure that it will hear if its peers have left.
-const FIRST_CHECK: Duration = Duration::from_millis(250);
-const LINK_CHECK: Duration = Duration::from_secs(1);
-const FIRST_WARNING: Duration = Duration::from_secs(10);
-/// Each warning comes after this many times as long as the last.
-const WARNING_BACKOFF: u32 = 3;
-
-/// When a request next needs attention.
-pub(super) struct Patience {
-    pub started: Instant,
-    /// These three are measured from `started`.
-    deadline: Option<Duration>,
-    check: Option<Duration>,
-    warning: Duration,
-    watching: bool,
-}
-
-/// What a check found to be due.
-pub(super) enum Due {
-    Nothing,
-    Warning,
-    Deadline,
-}
-
-impl Patience {
-    pub(super) fn new(now: Instant, timeout: Option<Duration>) -> Self {
-        let check = Some(FIRST_CHECK);
-        Self { started: now, deadline: timeout, check, warning: FIRST_WARNING, watching: false }
-    }
-
-    pub(super) fn next_check(&self) -> Option<Instant> {
-        let next = [self.deadline, self.check, Some(self.warning)].into_iter().flatten().min();
-        self.started.checked_add(next?)
-    }
-
-    pub(super) fn check_first_after(&mut self, wait: Duration) {
-        self.check = Some(wait);
-    }
-
-    fn due(&mut self, waited: Duration) -> Due {
-        if self.deadline.take_if(|deadline| waited >= *deadline).is_some() {
-            Due::Deadline
-        } else if waited >= self.warning {
-            self.warning = waited * WARNING_BACKOFF;
-            Due::Warning
-        } else {
-            Due::Nothing
-        }
-    }
-}
+/// However many calls are long, a rank warns this seldom.
+const WARNING_GAP: Duration = Duration::from_secs(5);
 
 impl Node {
     /// When [`Node::handle_timeout`] is next needed.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let join = self.join.as_ref().and_then(|join| join.deadline());
-        let leave = self.leaving.as_ref().and_then(|leaving| leaving.deadline());
-        let doubt = self.doubts.first().map(|doubt| doubt.until);
-        let times = [self.requests.next_check(), self.inquiries.next_check(), join, leave, doubt];
-        times.into_iter().flatten().min()
+        self.next_timer().map(|time| self.clock.to_real(time))
     }
 
     /// Does what is due. Feed the node what its links hold first, or a process that was stopped
     /// would take its peers for silent.
     pub fn handle_timeout(&mut self) {
-        if self.poll_timeout().is_none_or(|time| time > self.now) {
+        if self.next_timer().is_none_or(|time| time > self.now) {
             return;
         }
-        let now = self.now;
         self.expire_doubts();
-        for id in self.requests.select(|r| r.patience.next_check().is_some_and(|time| time <= now))
-        {
-            if self.requests.is_pending(id) {
-                self.check_request(id);
-            }
+        while let Some(id) = self.requests.pop_due(self.now) {
+            self.check_request(id);
         }
-        let next = self.requests.pending().filter_map(|(_, r)| r.patience.next_check()).min();
-        self.requests.clear_next_check();
-        self.requests.check_by(next);
         self.expire_inquiries();
         self.expire_join();
+        self.probe_deliveries();
         self.advance_leave();
     }
 
+    pub(super) fn next_timer(&self) -> Option<Instant> {
+        let times = [
+            self.requests.next_check(),
+            self.inquiries.next_check(),
+            self.deliveries.next_check(),
+            self.join.as_ref().and_then(|join| join.deadline()),
+            self.leaving.as_ref().and_then(|leaving| leaving.deadline()),
+            self.doubts.first().map(|doubt| doubt.until),
+        ];
+        times.into_iter().flatten().min()
+    }
+
     fn check_request(&mut self, id: RequestId) {
-        let request = &mut self.requests[id];
-        let waited = self.now - request.patience.started;
-        let due = request.patience.due(waited);
-        request.patience.check = None;
-        match &request.work {
-            Work::Join => return self.check_join(due),
-            // Its time starts when the calls before it have ended.
-            Work::Collective(running) if running.is_queued() => return,
-            &Work::Send { offer } => self.try_buffer_offer(offer),
-            _ => {}
+        if let Work::Send { offer } = self.requests[id].work {
+            self.try_buffer_offer(offer);
         }
         if !self.requests.is_pending(id) {
             return;
         }
-        self.watch_peers(id, waited);
-        match due {
-            Due::Nothing => {}
-            Due::Warning => self.inquire(Asker::Warning(id), id),
-            Due::Deadline => self.inquire(Asker::Deadline(id), id),
-        }
-    }
-
-    fn watch_peers(&mut self, id: RequestId, waited: Duration) {
-        let request = &self.requests[id];
-        let (group, awaited) = (request.group, self.awaited(request));
-        let first = !std::mem::replace(&mut self.requests[id].patience.watching, true);
-        // A send looks again for room to buffer its data.
-        let mut look_again = matches!(self.requests[id].work, Work::Send { .. });
-        for rank in awaited {
-            // A peer that closes the world tells all its links, and those of the tree are as old as it.
-            let in_tree = |link: &super::link::Link| link.role == super::link::Role::Tree;
-            let will_tell = group == GroupId::WORLD
-                && self.existing_link(rank).is_some_and(|(_, l)| in_tree(l));
-            if first && !will_tell {
-                self.tell(rank, &Control::Watch(group));
-            }
-            if !matches!(self.target(rank), Some(Target::Remote(_))) {
-                continue;
-            }
-            look_again = true;
-            if let Some((link, state)) = self.existing_link(rank).map(|(id, link)| (id, link.state))
-                && state == State::Open
-                && waited >= LINK_CHECK
-            {
-                if self.links.get(link).is_some_and(|link| !link.has_output()) {
-                    self.links.send(link, &Control::Ping);
+        let patience = &mut self.requests[id].patience;
+        let Some(attended) = patience.attended_for(self.now) else { return };
+        let due = patience.due(self.now);
+        if let Work::Join = self.requests[id].work {
+            self.check_join(due);
+        } else {
+            self.watch_peers(id, attended);
+            match due {
+                Due::Warning if self.next_warning <= self.now => {
+                    self.next_warning = self.now + WARNING_GAP;
+                    self.inquire(id, Purpose::Warning);
                 }
-                self.links.act(Action::CheckLink(link, waited));
+                Due::Deadline => self.inquire(id, Purpose::Deadline),
+                Due::Nothing | Due::Warning => {}
             }
         }
-        // A collective waits on other peers as it goes on.
-        look_again |=
-            matches!(self.requests[id].work, Work::Collective(_)) && self.has_remote_link();
-        self.requests[id].patience.check = look_again.then_some(waited + LINK_CHECK);
+        if self.requests.is_pending(id) {
+            self.schedule_check(id);
+        }
     }
 
-    fn has_remote_link(&self) -> bool {
-        let Some(table) = &self.table else { return false };
-        let host = table.leader(self.me.id.rank);
-        self.links.iter().any(|(_, link)| table.leader(link.peer.rank) != host)
+    /// Ends a request that has waited for its whole timeout.
+    fn time_out(&mut self, id: RequestId, error: Error) {
+        let group = self.requests[id].group;
+        match self.requests[id].work {
+            Work::Leave => self.give_up_flush(self.now, error),
+            Work::Close => self.cut_off_closes(Some(group), self.now, error),
+            Work::Agreement => self.decide(group, false),
+            Work::Send { offer } if self.members(group).is_err() => {
+                self.drop_offer(offer, Err(error));
+            }
+            _ => self.fail(group, error),
+        }
     }
 
     /// Puts what an inquiry found into words.
     fn stall(&self, id: RequestId, mut blame: Blame) -> Error {
         let request = &self.requests[id];
-        let waited = self.now - request.patience.started;
+        let waited = request.patience.waited(self.now);
         let local = self.local_party();
         let wait = format!(
             "{local} has waited {:.1} s in {}",

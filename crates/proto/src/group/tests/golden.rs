@@ -47,7 +47,7 @@ fn controls() -> Vec<(String, Vec<u8>)> {
         Control::Pull { offer: 3, stream: 4 },
         Control::Taken { offer: 3 },
         Control::Credit(1 << 18),
-        Control::Watch(group),
+        Control::Watch { group, ancestors: vec![GroupId::WORLD] },
         Control::Inquire(question(Topic::Call { group, number: 5, call })),
         Control::Inquire(question(Topic::Anyone(group))),
         Control::Heard,
@@ -64,6 +64,13 @@ fn controls() -> Vec<(String, Vec<u8>)> {
         Control::Goodbye,
         Control::RollCall { level: 2 },
         Control::Present(Some(error())),
+        Control::WatchAll { group, ancestors: vec![GroupId::WORLD] },
+        Control::Confirm(300),
+        Control::Confirmed(300),
+        Control::Collect(group),
+        Control::Losses { group, errors: vec![error()] },
+        Control::Undecided { group, error: error(), is_poll: true },
+        Control::Decided { group, succeeded: true },
     ];
     let encode = |control: &Control| {
         let mut outbox = Outbox::default();

@@ -87,6 +87,27 @@ fn last_words_in_forgotten_groups_do_not_use_up_the_room_for_groups() {
 }
 
 #[test]
+fn a_table_that_no_job_of_this_size_has_is_refused_at_its_header() {
+    let header = Header::new(Kind::Table, GroupId::WORLD, 0).with_len(512 << 20);
+    let [_, mut follower] = pair();
+    follower.handle_bytes(LinkId(0), header.as_bytes(), None);
+    assert_eq!(follower.failure(GroupId::WORLD).unwrap().cause, Cause::NotAPeer);
+    let header = header.with_len(100);
+    assert_eq!(
+        tolerated("table", |node, _| node.handle_bytes(LinkId(0), header.as_bytes(), None)),
+        0
+    );
+}
+
+#[test]
+fn a_peers_error_names_only_ranks_of_the_job() {
+    let mut node = joined();
+    let error = Error::new(Cause::Aborted, "all").with_ranks(vec![(1, u32::MAX)].into());
+    control(&mut node, &Control::Fail { group: GroupId::WORLD, error, dead: None });
+    assert_eq!(node.failure(GroupId::WORLD).unwrap().ranks.to_string(), "1");
+}
+
+#[test]
 fn a_huge_length_is_refused_at_its_header() {
     for kind in 1..=8 {
         let mut header = Header::new(Kind::Control, GroupId::WORLD, 0).as_bytes().to_vec();

@@ -87,8 +87,11 @@ pub(in crate::group) enum Control {
     Credit(u32),
 
     // Finding out why a wait is long.
-    /// Asks for a `Leave` if the receiver has closed the group.
-    Watch(GroupId),
+    /// Asks for a `Leave` if the receiver has closed the group, or can no longer make it.
+    Watch {
+        group: GroupId,
+        ancestors: Vec<GroupId>,
+    },
     Inquire(Question),
     /// Shows that the sender runs, while the real answer may take longer.
     Heard,
@@ -125,6 +128,37 @@ pub(in crate::group) enum Control {
     },
     /// The answer, which names one that does not.
     Present(Option<Error>),
+
+    /// A `Watch` for a receive from anyone, which goes on along the group's tree.
+    WatchAll {
+        group: GroupId,
+        ancestors: Vec<GroupId>,
+    },
+
+    // While the sender closes a group.
+    /// Asks the receiver to say that it has read the link's frames up to this offset.
+    Confirm(u64),
+    Confirmed(u64),
+    /// Asks the receiver to fetch the messages that it has been offered in the group.
+    Collect(GroupId),
+
+    // Shrinking a group whose ranks die.
+    /// The members that the sender knows to be gone, each in the `ranks` of an error.
+    Losses {
+        group: GroupId,
+        errors: Vec<Error>,
+    },
+    /// The barrier of the shrink to this group has failed at the sender. Did the shrink succeed?
+    Undecided {
+        group: GroupId,
+        error: Error,
+        /// The sender decides for everyone, and needs an answer at once.
+        is_poll: bool,
+    },
+    Decided {
+        group: GroupId,
+        succeeded: bool,
+    },
 }
 
 /// Asks a peer who, on its side, holds up a wait.
@@ -189,6 +223,23 @@ impl Contact {
 impl Control {
     pub(in crate::group) fn parse(bytes: &[u8]) -> Result<Self, Violation> {
         postcard::from_bytes(bytes).or(Err(Violation("a malformed control message")))
+    }
+
+    /// Drops the ranks that the job does not have. A few bytes can name billions, and callers list
+    /// them.
+    pub(in crate::group) fn within(mut self, nranks: u32) -> Self {
+        let sets = match &mut self {
+            Self::Fail { error, .. } | Self::Undecided { error, .. } => vec![&mut error.ranks],
+            Self::Losses { errors, .. } => errors.iter_mut().map(|it| &mut it.ranks).collect(),
+            Self::Reply(_, blame) => {
+                let Blame { idle, silent, waiting, left, trouble } = &mut **blame;
+                let named = trouble.as_mut().map(|trouble| &mut trouble.ranks);
+                [idle, silent, waiting, left].into_iter().chain(named).collect()
+            }
+            _ => Vec::new(),
+        };
+        sets.into_iter().for_each(|set| set.retain_below(nranks));
+        self
     }
 }
 

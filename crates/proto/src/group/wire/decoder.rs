@@ -4,7 +4,8 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
-use super::{HEADER_LEN, Header, Violation};
+use super::{HEADER_LEN, Header, Kind, Violation};
+use crate::{Error, memory};
 
 /// A length from the wire reserves no more than this before its bytes have come.
 const MAX_RESERVE: usize = 1 << 20;
@@ -16,12 +17,16 @@ pub(in crate::group) struct Decoder {
     /// The start of a header or of a payload.
     partial: Vec<u8>,
     has_begun: bool,
+    /// The longest table that may come, which is none once the join is over.
+    pub max_table: usize,
 }
 
 pub(in crate::group) enum Item<'a> {
     Frame(Header, Payload<'a>),
     /// The next bytes of a chunk.
     Chunk(Header, &'a [u8]),
+    /// There is no memory for a frame, so the stream cannot go on.
+    NoRoom(Error),
 }
 
 /// A payload that is copied only if it must be kept and nothing owns it yet.
@@ -45,6 +50,9 @@ impl Decoder {
                 None => return Ok(None),
             },
         };
+        if header.kind == Kind::Table && header.len() > self.max_table {
+            return Err(Violation("a table that the job has no use for"));
+        }
         let bytes = take(input, missing);
         if bytes.len() < missing {
             self.open = Some((header, missing - bytes.len()));
@@ -58,7 +66,10 @@ impl Decoder {
             return Ok(Some(Item::Frame(header, shared.unwrap_or(Payload::Borrowed(bytes)))));
         }
         if !bytes.is_empty() {
-            self.partial.reserve(missing.min(MAX_RESERVE));
+            let more = missing.min(MAX_RESERVE).max(bytes.len());
+            if let Err(error) = memory::reserve(&mut self.partial, more) {
+                return Ok(Some(Item::NoRoom(error)));
+            }
             self.partial.extend_from_slice(bytes);
         }
         if self.open.is_some() {
@@ -107,6 +118,18 @@ fn take<'a>(input: &mut &'a [u8], most: usize) -> &'a [u8] {
 }
 
 impl Payload<'_> {
+    /// Like `keep`, for payloads of which a peer can have us keep many.
+    pub(in crate::group) fn try_keep(
+        self,
+        headroom: &mut memory::Headroom,
+    ) -> crate::Result<Bytes> {
+        headroom.claim(self.len() + HEADER_LEN)?;
+        match self {
+            Payload::Borrowed(bytes) => memory::copy_of(bytes).map(Bytes::from),
+            Payload::Shared(bytes) => Ok(bytes),
+        }
+    }
+
     pub(in crate::group) fn keep(self) -> Bytes {
         match self {
             Payload::Borrowed(bytes) => Bytes::copy_from_slice(bytes),

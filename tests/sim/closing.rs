@@ -1,0 +1,108 @@
+//! A close that succeeds has delivered everything that its group sent.
+
+use std::cell::Cell;
+
+use fastrand::Rng;
+use rankwire_proto::Cause;
+use rankwire_tests::sim::{Fault, Scenario, pattern};
+
+use crate::{SECOND, blocks, failure, seeds};
+
+/// The sender's host is cut off the moment that its close returns, so nothing can be delivered later.
+#[test]
+fn a_close_waits_whatever_other_groups_do() {
+    for seed in seeds(200) {
+        let mut rng = Rng::with_seed(seed);
+        let (from, to, len) = (rng.u32(..6), rng.u32(1..6), [1, 100_000, 400_000][rng.usize(..3)]);
+        let to = (from + to) % 6;
+        let outage = match rng.bool() {
+            true => Fault::Stop(to as usize, Some(3 * SECOND)),
+            false => Fault::Cut(to / 2, Some(3 * SECOND)),
+        };
+        let (aborts_other, other_first, closed_at) = (rng.bool(), rng.bool(), Cell::new(SECOND));
+        let has_arrived = Cell::new(0);
+        let scenario = Scenario::new(seed, blocks(3, 2)).with_fault(SECOND, outage);
+        let program = async |world: rankwire_tests::sim::Group| {
+            let part = world.split(Some(0), 0).await?.unwrap();
+            let other = world.split(Some(0), 0).await?.unwrap();
+            world.sleep(2 * SECOND - world.now()).await;
+            if world.rank() == from {
+                part.send(to, 0, pattern([seed; 3], len)).await?;
+                other.send(to, 0, vec![1]).await?;
+                if aborts_other {
+                    other.node().abort(other.id, "unrelated");
+                }
+                if other_first {
+                    other.close().await?;
+                }
+                part.close().await?;
+                closed_at.set(world.now());
+                world.sleep(40 * SECOND).await;
+            } else if world.rank() == to {
+                // Long after the close, which must not have waited for this.
+                world.sleep(30 * SECOND).await;
+                assert!(part.receive(Some(from), 0).await?.1 == pattern([seed; 3], len));
+                has_arrived.set(has_arrived.get() + 1);
+            } else {
+                world.sleep(40 * SECOND).await;
+            }
+            Ok(())
+        };
+        scenario.run(program).assert_ok();
+        let cut = Fault::Cut(from / 2, None);
+        let run = scenario.with_fault(closed_at.get(), cut).run(program);
+        assert!(has_arrived.replace(0) == 2, "{run}");
+    }
+}
+
+#[test]
+fn a_close_fails_if_the_link_is_lost_first() {
+    for (is_last, is_known) in [(false, false), (true, false), (false, true), (true, true)] {
+        let run = Scenario::calm(0..2).with_fault(SECOND, Fault::Cut(1, None)).run(async |world| {
+            let part = world.split(Some(0), 0).await?.unwrap();
+            world.sleep(2 * SECOND).await;
+            if world.rank() == 1 {
+                return Ok(());
+            }
+            part.send(1, 0, vec![7]).await?;
+            if is_known {
+                failure(part.barrier().await, Cause::LinkLost);
+            }
+            if is_last { Ok(()) } else { part.close().await }
+        });
+        let error = run.endings[0].error.as_ref().expect("the message has not arrived");
+        assert!(
+            error.cause == Cause::LinkLost && error.to_string().contains("rank 1 has not taken"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_stopped_peers_host_takes_what_a_close_waits_for() {
+    let run = Scenario::calm(0..2).with_fault(SECOND, Fault::Stop(1, None)).run(async |world| {
+        let part = world.split(Some(0), 0).await?.unwrap();
+        world.sleep(2 * SECOND).await;
+        part.send(1, 0, vec![7]).await?;
+        part.close().await?;
+        assert!(world.now() < 3 * SECOND);
+        Ok(())
+    });
+    run.assert_ok();
+}
+
+#[test]
+fn a_failed_group_that_has_delivered_everything_closes_cleanly() {
+    for seed in seeds(20) {
+        let run = Scenario::new(seed, blocks(2, 2)).with_fault(SECOND, Fault::Kill(3, 0)).run(
+            async |world| {
+                world.send((world.rank() + 1) % 4, 0, vec![7]).await?;
+                world.barrier().await?;
+                world.sleep(2 * SECOND).await;
+                failure(world.barrier().await, Cause::PeerExited);
+                world.close().await
+            },
+        );
+        run.assert_ok();
+    }
+}
