@@ -3,12 +3,16 @@
 mod calls;
 mod capture;
 mod causes_page;
+mod closing;
 mod deaths;
 mod join;
 mod liveness;
+mod memory;
+mod recovery;
 mod resources;
 mod root_path;
 mod status;
+mod suspension;
 
 use std::net::{IpAddr, SocketAddr};
 use std::thread::{scope, sleep};
@@ -16,7 +20,9 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rankwire::{Cause, Config, Error, Group, RankSet, Request, SocketType};
-use rankwire_tests::{Host, JOB_KEY, Job, Lab, Outcome, Process, RunningJob, built, wait_until};
+use rankwire_tests::{
+    Host, JOB_KEY, Job, Lab, Outcome, Process, Program, RunningJob, built, wait_until,
+};
 
 const ROOT_PORT: u16 = 29500;
 /// What "at once" may take on a machine that runs other tests too. A benchmark has the real figures.
