@@ -7,6 +7,7 @@ mod forks;
 mod memory;
 mod settings;
 mod suspension;
+mod threads;
 
 use std::thread;
 use std::time::Duration;
