@@ -1,7 +1,6 @@
 //! `rankwire.Group`.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
@@ -23,8 +22,6 @@ const SHORT_MESSAGE: usize = 4096;
 pub(crate) struct Group {
     pub(crate) inner: rankwire::Group,
     closed: AtomicBool,
-    /// How many groups of this join are open. Only the last one waits as it closes.
-    open: Arc<AtomicUsize>,
 }
 
 /// Starts a root in this process, and returns the 128 bytes with which ranks join it, once.
@@ -246,21 +243,19 @@ impl Group {
         key: Int<i32>,
     ) -> Outcome<Option<Self>> {
         let colour = colour.map(|colour| colour.0);
-        Ok(self
-            .collective(py, |group| group.isplit(colour, key.0))?
-            .map(|inner| self.subgroup(inner)))
+        Ok(self.collective(py, |group| group.isplit(colour, key.0))?.map(Self::new))
     }
 
     /// The group of these ranks, in this order. Only they call it, and it sends nothing.
     fn among(&self, py: Python<'_>, ranks: &Bound<'_, PyAny>) -> Outcome<Self> {
         let ranks = arguments::ranks(ranks)?;
-        Ok(self.subgroup(py.detach(|| self.inner.among(&ranks))?))
+        Ok(Self::new(py.detach(|| self.inner.among(&ranks))?))
     }
 
     /// A group without these ranks. Only those that stay call it. It works after a failure.
     fn shrink(&self, py: Python<'_>, excluded: &Bound<'_, PyAny>) -> Outcome<Self> {
         let excluded = arguments::ranks(excluded)?;
-        Ok(self.subgroup(self.collective(py, |group| group.ishrink(&excluded))?))
+        Ok(Self::new(self.collective(py, |group| group.ishrink(&excluded))?))
     }
 
     /// A group of `size`, in which these ranks keep their numbers. Each calls it, and one or more
@@ -285,9 +280,6 @@ impl Group {
     fn close(&self, py: Python<'_>) -> Outcome<()> {
         if self.closed.swap(true, Relaxed) {
             return Ok(());
-        }
-        if self.open.fetch_sub(1, Relaxed) > 1 {
-            return Ok(py.detach(|| self.inner.close())?);
         }
         let cancel = self.inner.settings().cancel().cloned().unwrap_or_default();
         wait_on_thread(py, &cancel, || self.inner.close())
@@ -325,12 +317,7 @@ impl Group {
 
 impl Group {
     fn new(inner: rankwire::Group) -> Self {
-        Self { inner, closed: AtomicBool::new(false), open: Arc::new(AtomicUsize::new(1)) }
-    }
-
-    fn subgroup(&self, inner: rankwire::Group) -> Self {
-        self.open.fetch_add(1, Relaxed);
-        Self { inner, closed: AtomicBool::new(false), open: self.open.clone() }
+        Self { inner, closed: AtomicBool::new(false) }
     }
 
     fn joined(

@@ -14,7 +14,7 @@ use crate::logging;
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(50);
 
-/// Starts a request and waits for it. It is dropped if a signal handler raises.
+/// Starts a request and waits for it. It is abandoned if a signal handler raises.
 pub(crate) fn wait<T: Send>(
     py: Python<'_>,
     start: impl FnOnce() -> Result<Request<T>> + Send,
@@ -26,8 +26,8 @@ pub(crate) fn wait<T: Send>(
         }
         request.as_mut().map_or(Ok(None), |request| request.wait_timeout(SLICE))
     });
-    if outcome.is_err() {
-        py.detach(move || drop(request));
+    if let (Err(_), Some(request)) = (&outcome, request) {
+        py.detach(move || request.abandon());
     }
     outcome
 }

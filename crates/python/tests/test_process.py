@@ -73,9 +73,12 @@ def test_an_interrupted_receive_loses_nothing(pair):
     assert process.finish()[0] == "(b'kept', 0)\n"
 
 
-def test_ctrl_c_ends_a_close_that_waits_for_a_stopped_peer(pair):
-    group, stopped = pair("group.barrier(); input()")
-    group.barrier()
+@pytest.mark.parametrize("is_subgroup", [False, True])
+def test_ctrl_c_ends_a_close_that_waits_for_a_stopped_peer(pair, is_subgroup):
+    world, stopped = pair("part = group.split(0); group.barrier(); input()")
+    part = world.split(0)
+    world.barrier()
+    group, other = (part, world) if is_subgroup else (world, part)
     stopped.send_signal(signal.SIGSTOP)
     group.send(bytes(8 << 20), 1)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -85,6 +88,8 @@ def test_ctrl_c_ends_a_close_that_waits_for_a_stopped_peer(pair):
             group.close()
     finally:
         signal.signal(signal.SIGALRM, previous)
+        stopped.send_signal(signal.SIGCONT)
+    other.close()
 
 
 def test_a_handler_that_returns_does_not_end_the_wait(pair):

@@ -12,6 +12,7 @@ use rankwire_proxy::{Handle, Request as ProxyRequest, Sending};
 use super::Store;
 use super::table::{SMALLEST_CLAIM, check_entry, quoted};
 use super::wire::{Command, DONE, FIRST_FIELD, GIVEN_UP, Packet};
+use crate::engine::Patience;
 use crate::{Cause, Error, Request, Result};
 
 pub(super) const NOTHING: &[&[u8]] = &[];
@@ -83,6 +84,10 @@ impl Store {
         let pops = matches!(command, Command::Pop | Command::TryPop);
         let mut loan = pops.then(|| Loan { store: self.clone(), tag, verdict: Command::PutBack });
         Ok(Request::new(move |patience| {
+            // Nobody would get the result, so a popped item must not count as taken.
+            if matches!(patience, Patience::Last) {
+                return Ok(None);
+            }
             let mut reply = None;
             if let Some(timeout) = gives_up {
                 let until_then = timeout.saturating_sub(pending.waited());

@@ -223,3 +223,14 @@ fn each_store_of_a_group_that_has_several_handles_is_new() {
         }
     });
 }
+
+#[test]
+fn a_pop_that_is_abandoned_after_its_answer_loses_no_item() {
+    alone(|store| {
+        store.queue_push("q", "item").unwrap();
+        let pop = store.iqueue_pop("q").unwrap();
+        assert_eq!(store.queue_len("q"), Ok(0));
+        pop.abandon();
+        assert_eq!(store.queue_try_pop("q"), Ok(Some("item".into())));
+    });
+}
