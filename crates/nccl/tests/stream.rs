@@ -137,14 +137,12 @@ fn transfer(
                 receives.push_back(inbox.lock().post(buffer).unwrap());
             }
             2..=4 => {
-                if writer.is_idle()
-                    && let Some(chunk) = outbox.cut(|_| rng.usize(..=longest_chunk))
-                {
-                    writer.start(chunk);
+                if writer.is_idle() {
+                    let most = rng.usize(1..=2 * BATCH_CHUNKS);
+                    let cut = || outbox.cut(|_| rng.usize(..=longest_chunk));
+                    writer.start(std::iter::from_fn(cut).take(most));
                 }
-                if let (_, Some(message)) = writer.advance(pipe).unwrap() {
-                    outbox.written(message);
-                }
+                writer.advance(pipe, |message| outbox.written(message)).unwrap();
             }
             // The first flow is slow, so that the others run far ahead of it.
             _ if index == 0 && count > 1 && rng.u8(..8) > 0 => {}

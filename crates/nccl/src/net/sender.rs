@@ -12,10 +12,7 @@ use super::Options;
 use super::flows::{Flow, Flows, Need};
 use super::widening::{Permit, Widening};
 use crate::log;
-use crate::stream::{Chunk, Outbox, Sink, UNSENT_LIMIT, Width, Writer, chunk_limit};
-
-/// One chunk being written, and two ready for when that has gone.
-const CHUNKS_A_FLOW: usize = 3;
+use crate::stream::{BATCH_CHUNKS, Chunk, Outbox, Sink, UNSENT_LIMIT, Width, Writer, chunk_limit};
 
 #[derive(Debug)]
 pub(super) struct Sender {
@@ -24,6 +21,8 @@ pub(super) struct Sender {
     width: Width,
     widening: Widening,
     is_width_fixed: bool,
+    /// The next test does not write, in case another message is about to be posted.
+    is_gathering: bool,
     /// When the last call ended, if it left a backlog.
     backlog_since: Option<Instant>,
 }
@@ -50,7 +49,7 @@ pub(super) struct SendFlow {
 impl Sender {
     pub(super) fn new(flow: Connection, widening: Widening, options: &Options) -> Self {
         let width = Width::new(options.fixed_flows);
-        let room = width.most() * CHUNKS_A_FLOW;
+        let room = most_chunks_out(width.most());
         let queues = Queues { ready: ArrayQueue::new(room), written: ArrayQueue::new(room) };
         Self {
             outbox: Outbox::default(),
@@ -58,6 +57,7 @@ impl Sender {
             width,
             widening,
             is_width_fixed: options.fixed_flows.is_some(),
+            is_gathering: false,
             backlog_since: None,
         }
     }
@@ -65,14 +65,16 @@ impl Sender {
     pub(super) fn post(&mut self, message: &'static [u8]) -> Result<Option<usize>> {
         let is_first_in_line = !self.outbox.has_backlog();
         let Some(slot) = self.outbox.post(message) else { return Ok(None) };
-        if is_first_in_line {
+        self.is_gathering = self.outbox.wants_more();
+        if is_first_in_line && !self.is_gathering {
             self.write(slot)?;
         }
         Ok(Some(slot))
     }
 
     pub(super) fn test(&mut self, slot: usize) -> Result<Option<usize>> {
-        if !self.outbox.is_done(slot) {
+        let is_gathering = std::mem::take(&mut self.is_gathering);
+        if !is_gathering && !self.outbox.is_done(slot) {
             self.write(slot)?;
         }
         let done = self.outbox.take(slot);
@@ -114,7 +116,7 @@ impl Sender {
 
     fn cut_chunks(&mut self) {
         let (flows, ready) = (self.flows.count(), &self.flows.work().ready);
-        let most = (flows * CHUNKS_A_FLOW).min(ready.capacity());
+        let most = most_chunks_out(flows).min(ready.capacity());
         let before = self.outbox.chunks_out();
         while self.outbox.chunks_out() < most
             && let Some(chunk) = self.outbox.cut(|message_len| chunk_limit(message_len, flows))
@@ -152,6 +154,11 @@ impl Sender {
     }
 }
 
+/// A batch, and for each flow one chunk being written and another for when that has gone.
+fn most_chunks_out(flows: usize) -> usize {
+    BATCH_CHUNKS + 2 * flows
+}
+
 impl SendFlow {
     fn new(connection: Connection, permit: Option<Permit>) -> Self {
         connection.limit_unsent(UNSENT_LIMIT as u32);
@@ -186,16 +193,14 @@ impl Flow for SendFlow {
     }
 
     fn advance(&mut self, queues: &Queues) -> Result<usize> {
-        if self.writer.is_idle()
-            && let Some(chunk) = queues.ready.pop()
-        {
-            self.writer.start(chunk);
+        if self.writer.is_idle() {
+            // TLS cannot say which chunk it holds back, and one send must not wait for a later one.
+            let most = if self.connection.is_encrypted() { 1 } else { BATCH_CHUNKS };
+            self.writer.start(std::iter::from_fn(|| queues.ready.pop()).take(most));
         }
-        let (bytes, written) = self.writer.advance(&mut self.connection)?;
-        if let Some(message) = written {
+        self.writer.advance(&mut self.connection, |message| {
             queues.written.push(message).expect("the queue has room for every chunk that is out");
-        }
-        Ok(bytes)
+        })
     }
 }
 

@@ -32,7 +32,7 @@ pub use self::inbox::Inbox;
 pub use self::outbox::Outbox;
 pub use self::reader::{Reader, ReaderState, Source};
 pub use self::width::{MAX_FLOWS, UNSENT_LIMIT, Width, chunk_limit};
-pub use self::writer::{Sink, Writer};
+pub use self::writer::{BATCH_CHUNKS, BATCH_LEN, Sink, Writer};
 
 /// How many messages one end may have posted. NCCL's `NCCL_NET_MAX_REQUESTS`.
 pub const SLOTS: usize = 32;

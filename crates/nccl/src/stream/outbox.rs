@@ -1,6 +1,9 @@
 //! The messages that a sender has posted.
 
-use super::{Chunk, Header, LINE, MAX_MESSAGE_LEN, SLOTS, slot_of};
+use super::{BATCH_LEN, Chunk, Header, LINE, MAX_MESSAGE_LEN, SLOTS, slot_of};
+
+/// A shorter message is not worth holding back for a moment: its time is all latency.
+const SHORTEST_GATHERED: usize = 32 << 10;
 
 /// Cuts posted messages into chunks, oldest first, and knows when all of one has been written.
 #[derive(Debug, Default)]
@@ -11,6 +14,7 @@ pub struct Outbox<'a> {
     /// The oldest message that is not all cut.
     cutting: u32,
     chunks_out: usize,
+    uncut_len: usize,
 }
 
 #[derive(Debug)]
@@ -31,6 +35,7 @@ impl<'a> Outbox<'a> {
         }
         self.slots[slot] = Some(Outgoing { len: bytes.len(), uncut: Some(bytes), chunks_out: 0 });
         self.next = self.next.wrapping_add(1);
+        self.uncut_len += bytes.len();
         Some(slot)
     }
 
@@ -48,6 +53,7 @@ impl<'a> Outbox<'a> {
         }
         message.chunks_out += 1;
         self.chunks_out += 1;
+        self.uncut_len -= bytes.len();
         let header = Header {
             message: number.into(),
             message_len: (message.len as u32).into(),
@@ -72,6 +78,11 @@ impl<'a> Outbox<'a> {
     /// Whether any byte waits to be written.
     pub fn has_backlog(&self) -> bool {
         self.chunks_out > 0 || self.cutting != self.next
+    }
+
+    /// Whether what is not yet cut would make a better write together with one more message.
+    pub fn wants_more(&self) -> bool {
+        (SHORTEST_GATHERED..BATCH_LEN).contains(&self.uncut_len)
     }
 
     /// Whether all of the message in `slot` has been written.

@@ -13,13 +13,14 @@ pub const MAX_FLOWS: usize = 64;
 /// ready, and swallow megabytes that the others could have carried.
 pub const UNSENT_LIMIT: usize = 256 << 10;
 
-/// Trials go from 1 flow to 4, and then to 16.
+/// Trials go from 1 flow to 4, 16 and 32.
 const GROWTH: usize = 4;
-const MOST_TRIED: usize = 16;
+const MOST_TRIED: usize = 32;
 /// More flows are kept if they are this much faster.
 const GAIN: f64 = 1.25;
-/// A trial has this many epochs in which to show its gain.
-const CHANCES: u32 = 3;
+/// The best of this many epochs counts, before a trial and in it. One alone may be slow by chance,
+/// or because TCP has only just started.
+const SAMPLES: u32 = 3;
 /// An epoch lasts at least this long, and until each flow could have emptied its buffer four times.
 const EPOCH_TIME: Duration = Duration::from_millis(10);
 const EPOCH_BYTES_A_FLOW: usize = 4 * UNSENT_LIMIT;
@@ -56,6 +57,8 @@ pub struct Width {
 enum Phase {
     /// No trial starts for this many epochs.
     Resting(u32),
+    /// The network has held the sender up for this many epochs in a row, at best at this speed.
+    Watching(Baseline, u32),
     /// Flows were just added. Their buffers fill at once, which looks like speed.
     Settling(Baseline),
     /// The added flows have this many epochs left.
@@ -126,23 +129,25 @@ impl Width {
         }
         let now = Baseline { flows, bytes_a_second: bytes as f64 / busy.as_secs_f64() };
         let could_gain = blocked > busy / 4 && flows < MOST_TRIED;
+        self.phase = match self.phase {
+            Phase::Settling(before) => Phase::Trying(before, SAMPLES),
+            Phase::Trying(before, 1) if !now.beats(before) => {
+                self.rest();
+                return before.flows;
+            }
+            Phase::Trying(before, left) if !now.beats(before) => Phase::Trying(before, left - 1),
+            _ if !could_gain => Phase::Resting(0),
+            Phase::Resting(_) => Phase::Watching(now, 1),
+            Phase::Watching(best, seen) if seen + 1 < SAMPLES => {
+                Phase::Watching(now.or_faster(best), seen + 1)
+            }
+            Phase::Watching(best, _) => Phase::Settling(now.or_faster(best)),
+            Phase::Trying(..) => Phase::Settling(now),
+        };
         match self.phase {
-            Phase::Settling(before) => self.phase = Phase::Trying(before, CHANCES),
-            Phase::Trying(before, chances) if !now.beats(before) => {
-                if chances > 1 {
-                    self.phase = Phase::Trying(before, chances - 1);
-                } else {
-                    self.rest();
-                    return before.flows;
-                }
-            }
-            _ if could_gain => {
-                self.phase = Phase::Settling(now);
-                return (flows * GROWTH).min(MOST_TRIED);
-            }
-            _ => self.phase = Phase::Resting(0),
+            Phase::Settling(_) => (flows * GROWTH).min(MOST_TRIED),
+            _ => flows,
         }
-        flows
     }
 
     fn rest(&mut self) {
@@ -152,6 +157,10 @@ impl Width {
 }
 
 impl Baseline {
+    fn or_faster(self, other: Self) -> Self {
+        Self { bytes_a_second: self.bytes_a_second.max(other.bytes_a_second), ..self }
+    }
+
     fn beats(self, before: Self) -> bool {
         self.flows > before.flows && self.bytes_a_second >= GAIN * before.bytes_a_second
     }
@@ -182,9 +191,9 @@ mod tests {
     }
 
     #[test]
-    fn capped_flows_grow_to_sixteen_within_a_tenth_of_a_second() {
+    fn capped_flows_grow_to_the_most_within_a_fifth_of_a_second() {
         let flows = run(Width::new(None), 2, 0.0, |flows| flows as f64 * GBIT);
-        assert!(flows[5_000..].iter().all(|&flows| flows == 16));
+        assert!(flows[10_000..].iter().all(|&flows| flows == MOST_TRIED));
     }
 
     #[test]

@@ -2,10 +2,17 @@
 
 use std::io::IoSlice;
 
+use arrayvec::ArrayVec;
 use rankwire_proto::Result;
 use zerocopy::IntoBytes;
 
 use super::{Chunk, Header};
+
+/// The most chunks in one write.
+pub const BATCH_CHUNKS: usize = 8;
+/// A write takes no further chunk once it is this long. The kernel's work goes by the packet of up
+/// to 64 KiB, and each write ends in a short one, so longer writes are cheaper.
+pub const BATCH_LEN: usize = 256 << 10;
 
 /// Where a [`Writer`]'s bytes go. Neither call blocks.
 pub trait Sink {
@@ -15,40 +22,56 @@ pub trait Sink {
     fn flush(&mut self) -> Result<bool>;
 }
 
-/// Writes one chunk at a time, with its header in the same call.
+/// Writes a batch of chunks, with their headers, in one call.
 #[derive(Debug, Default)]
 pub struct Writer<'a> {
-    chunk: Option<Chunk<'a>>,
-    /// How much of the header and the chunk has been written.
+    chunks: ArrayVec<Chunk<'a>, BATCH_CHUNKS>,
+    /// How much of those chunks and their headers has been written.
     written: usize,
 }
 
 impl<'a> Writer<'a> {
-    /// Whether it can take a chunk.
+    /// Whether it has nothing to write.
     pub fn is_idle(&self) -> bool {
-        self.chunk.is_none()
+        self.chunks.is_empty()
     }
 
-    /// Gives an [idle](Self::is_idle) writer its next chunk.
-    pub fn start(&mut self, chunk: Chunk<'a>) {
+    /// Gives an [idle](Self::is_idle) writer its next batch, from the start of `chunks`.
+    pub fn start(&mut self, chunks: impl IntoIterator<Item = Chunk<'a>>) {
         assert!(self.is_idle());
-        *self = Self { chunk: Some(chunk), written: 0 };
+        let mut len = 0;
+        for chunk in chunks.into_iter().take(BATCH_CHUNKS) {
+            // A long message is cut up to be spread over the flows.
+            let is_part = chunk.header.len != chunk.header.message_len;
+            len += chunk.bytes.len();
+            self.chunks.push(chunk);
+            if is_part || len >= BATCH_LEN {
+                break;
+            }
+        }
     }
 
-    /// Writes once. Gives the number of bytes taken, and the message's number if its chunk has gone.
-    pub fn advance(&mut self, sink: &mut impl Sink) -> Result<(usize, Option<u32>)> {
-        let Some(Chunk { header, bytes }) = &self.chunk else { return Ok((0, None)) };
-        let mut taken = 0;
-        if self.written < Header::LEN + bytes.len() {
-            let header = &header.as_bytes()[self.written.min(Header::LEN)..];
-            let bytes = &bytes[self.written.saturating_sub(Header::LEN)..];
-            taken = sink.write(&[IoSlice::new(header), IoSlice::new(bytes)])?;
-            self.written += taken;
-        }
+    /// Writes once, and says how many bytes were taken. `gone` gets the message's number for each
+    /// chunk that has gone.
+    pub fn advance(&mut self, sink: &mut impl Sink, mut gone: impl FnMut(u32)) -> Result<usize> {
+        let taken = self.write(sink)?;
+        self.written += taken;
         // Nobody calls again for a send that is done, so TLS may hold none of it back.
-        if self.written < Header::LEN + bytes.len() || !sink.flush()? {
-            return Ok((taken, None));
+        while let Some(len) = self.chunks.first().map(|chunk| Header::LEN + chunk.bytes.len())
+            && self.written >= len
+            && sink.flush()?
+        {
+            self.written -= len;
+            gone(self.chunks.remove(0).header.message.get());
         }
-        Ok((taken, self.chunk.take().map(|chunk| chunk.header.message.get())))
+        Ok(taken)
+    }
+
+    fn write(&self, sink: &mut impl Sink) -> Result<usize> {
+        let parts = self.chunks.iter().flat_map(|chunk| [chunk.header.as_bytes(), chunk.bytes]);
+        let mut slices: ArrayVec<_, { 2 * BATCH_CHUNKS }> = parts.map(IoSlice::new).collect();
+        let mut unwritten = &mut slices[..];
+        IoSlice::advance_slices(&mut unwritten, self.written);
+        if unwritten.is_empty() { Ok(0) } else { sink.write(unwritten) }
     }
 }
