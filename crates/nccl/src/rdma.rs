@@ -18,8 +18,8 @@ pub(crate) fn usable_port() -> Option<String> {
 
 /// NCCL reads the digits that a value starts with, so `true` is 0 to it.
 fn is_set(value: &str) -> bool {
-    let digits = value.trim_start().chars().take_while(char::is_ascii_digit);
-    digits.into_iter().any(|digit| digit != '0')
+    let mut digits = value.trim_start().chars().take_while(char::is_ascii_digit);
+    digits.any(|digit| digit != '0')
 }
 
 fn active_port(class: &Path, filter: &str) -> Option<String> {

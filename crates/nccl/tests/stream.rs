@@ -138,9 +138,9 @@ fn transfer(
             }
             2..=4 => {
                 if writer.is_idle() {
-                    let most = rng.usize(1..=2 * BATCH_CHUNKS);
+                    let limit = rng.usize(..=longest_chunk);
                     let cut = || outbox.cut(|_| rng.usize(..=longest_chunk));
-                    writer.start(std::iter::from_fn(cut).take(most));
+                    writer.start(std::iter::from_fn(cut), limit);
                 }
                 writer.advance(pipe, |message| outbox.written(message)).unwrap();
             }

@@ -14,7 +14,7 @@ use rankwire_proto::judge::seconds;
 use rankwire_proto::{Cause, Error, Result};
 use rankwire_socket::sync::Mutex;
 use rankwire_socket::{
-    Bind, Connection, Events, ListenOptions, Listener, Poller, Port, random_bytes,
+    Bind, Connection, Deadline, Events, ListenOptions, Listener, Poller, Port, random_bytes,
 };
 
 use super::handle::{Handle, parse_caller_id};
@@ -117,7 +117,8 @@ impl Acceptor {
     }
 }
 
-/// Binds, and dials the port from this host to see that it leads to the listener.
+/// Binds, and dials the port from this host to see that it leads to the listener. That takes no
+/// time unless the port is captured, and then a tenth of a second.
 fn listen_uncaptured(bind: &Bind, ip: IpAddr, options: &ListenOptions) -> Result<Listener> {
     // These stay open meanwhile, so that their ports are not drawn again.
     let mut captured = Vec::new();
@@ -125,12 +126,13 @@ fn listen_uncaptured(bind: &Bind, ip: IpAddr, options: &ListenOptions) -> Result
     while captured.len() < PORT_DRAWS {
         let mut listener = match Listener::bind(bind, options) {
             Ok(listener) => listener,
-            Err(error) => return Err(finding.unwrap_or(error)),
+            Err(error) if captured.is_empty() => return Err(error),
+            Err(_) => break,
         };
         // A probe that cannot start says nothing against the port.
         let _ = listener.probe(ip, Instant::now());
         while listener.is_probing() {
-            listener.progress(&rankwire_socket::Deadline::after(Duration::from_millis(1)))?;
+            listener.progress(&Deadline::after(Duration::from_millis(1)))?;
         }
         if listener.report().reaches_itself != Some(false) {
             finding.inspect(log::warning);

@@ -1,6 +1,7 @@
 //! The sending end of a comm.
 
 use std::io::IoSlice;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
@@ -12,7 +13,12 @@ use super::Options;
 use super::flows::{Flow, Flows, Need};
 use super::widening::{Permit, Widening};
 use crate::log;
-use crate::stream::{BATCH_CHUNKS, Chunk, Outbox, Sink, UNSENT_LIMIT, Width, Writer, chunk_limit};
+use crate::stream::{
+    BATCH_CHUNKS, Chunk, Outbox, Sink, UNSENT_LIMIT, Width, Writer, batch_limit, chunk_limit,
+};
+
+/// A shorter write that goes at once says nothing of the link, and is not worth a look at the clock.
+const SHORTEST_TIMED: usize = 32 << 10;
 
 #[derive(Debug)]
 pub(super) struct Sender {
@@ -23,8 +29,8 @@ pub(super) struct Sender {
     is_width_fixed: bool,
     /// The next test does not write, in case another message is about to be posted.
     is_gathering: bool,
-    /// When the last call ended, if it left a backlog.
-    backlog_since: Option<Instant>,
+    /// When the last attempt to write ended, of those that were timed.
+    last_write: Instant,
 }
 
 /// Between the outbox and the flows, which may be on other threads.
@@ -34,6 +40,7 @@ pub(super) struct Queues {
     ready: ArrayQueue<Chunk<'static>>,
     /// The message of each chunk that has been written.
     written: ArrayQueue<u32>,
+    batch_limit: AtomicUsize,
 }
 
 #[derive(Debug)]
@@ -50,7 +57,11 @@ impl Sender {
     pub(super) fn new(flow: Connection, widening: Widening, options: &Options) -> Self {
         let width = Width::new(options.fixed_flows);
         let room = most_chunks_out(width.most());
-        let queues = Queues { ready: ArrayQueue::new(room), written: ArrayQueue::new(room) };
+        let queues = Queues {
+            ready: ArrayQueue::new(room),
+            written: ArrayQueue::new(room),
+            batch_limit: batch_limit(1).into(),
+        };
         Self {
             outbox: Outbox::default(),
             flows: Flows::new(SendFlow::new(flow, None), queues, options.threads),
@@ -58,14 +69,14 @@ impl Sender {
             widening,
             is_width_fixed: options.fixed_flows.is_some(),
             is_gathering: false,
-            backlog_since: None,
+            last_write: Instant::now(),
         }
     }
 
     pub(super) fn post(&mut self, message: &'static [u8]) -> Result<Option<usize>> {
         let is_first_in_line = !self.outbox.has_backlog();
         let Some(slot) = self.outbox.post(message) else { return Ok(None) };
-        self.is_gathering = self.outbox.wants_more();
+        self.is_gathering = self.outbox.wants_more(batch_limit(self.flows.count()));
         if is_first_in_line && !self.is_gathering {
             self.write(slot)?;
         }
@@ -74,13 +85,16 @@ impl Sender {
 
     pub(super) fn test(&mut self, slot: usize) -> Result<Option<usize>> {
         let is_gathering = std::mem::take(&mut self.is_gathering);
-        if !is_gathering && !self.outbox.is_done(slot) {
+        if !self.outbox.is_done(slot) {
+            if is_gathering {
+                return Ok(None);
+            }
             self.write(slot)?;
         }
         let done = self.outbox.take(slot);
-        match (done, self.backlog_since) {
-            (None, Some(now)) => self.flows.keep_waiting(now)?,
-            _ => self.flows.stop_waiting(),
+        match done {
+            Some(_) => self.flows.stop_waiting(),
+            None => self.flows.keep_waiting(self.last_write)?,
         }
         Ok(done)
     }
@@ -103,13 +117,10 @@ impl Sender {
                 break;
             }
         }
-        // A message that goes at once, as most short ones do, costs no look at the clock.
-        if self.backlog_since.is_some() || self.outbox.has_backlog() {
+        if total >= SHORTEST_TIMED || self.outbox.has_backlog() {
             let now = Instant::now();
-            if let Some(since) = self.backlog_since {
-                self.adjust_width(total, now - since, now);
-            }
-            self.backlog_since = self.outbox.has_backlog().then_some(now);
+            let gap = now - std::mem::replace(&mut self.last_write, now);
+            self.adjust_width(total, gap, now);
         }
         Ok(())
     }
@@ -117,6 +128,7 @@ impl Sender {
     fn cut_chunks(&mut self) {
         let (flows, ready) = (self.flows.count(), &self.flows.work().ready);
         let most = most_chunks_out(flows).min(ready.capacity());
+        self.flows.work().batch_limit.store(batch_limit(flows), Relaxed);
         let before = self.outbox.chunks_out();
         while self.outbox.chunks_out() < most
             && let Some(chunk) = self.outbox.cut(|message_len| chunk_limit(message_len, flows))
@@ -195,8 +207,9 @@ impl Flow for SendFlow {
     fn advance(&mut self, queues: &Queues) -> Result<usize> {
         if self.writer.is_idle() {
             // TLS cannot say which chunk it holds back, and one send must not wait for a later one.
-            let most = if self.connection.is_encrypted() { 1 } else { BATCH_CHUNKS };
-            self.writer.start(std::iter::from_fn(|| queues.ready.pop()).take(most));
+            let limit =
+                if self.connection.is_encrypted() { 0 } else { queues.batch_limit.load(Relaxed) };
+            self.writer.start(std::iter::from_fn(|| queues.ready.pop()), limit);
         }
         self.writer.advance(&mut self.connection, |message| {
             queues.written.push(message).expect("the queue has room for every chunk that is out");

@@ -20,6 +20,8 @@ const MOST_TURNS: u32 = 5000;
 /// allows for has flows enough, and they would only take bandwidth from each other.
 const MOST_ON_TRIAL: usize = 256;
 
+const GOES_ON: &str = "it was to be one more flow, and the connection goes on without it";
+
 /// A share of [`MOST_ON_TRIAL`], which is given back when its flow closes.
 #[derive(Debug)]
 pub(super) struct Permit(());
@@ -102,8 +104,6 @@ impl Widening {
         open
     }
 }
-
-const GOES_ON: &str = "it was to be one more flow, and the connection goes on without it";
 
 impl Opening {
     /// The next state, or `None` if the flow will not do.

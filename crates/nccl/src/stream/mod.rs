@@ -31,8 +31,8 @@ pub use self::frame::{Chunk, Header, LINE, MAX_MESSAGE_LEN};
 pub use self::inbox::Inbox;
 pub use self::outbox::Outbox;
 pub use self::reader::{Reader, ReaderState, Source};
-pub use self::width::{MAX_FLOWS, UNSENT_LIMIT, Width, chunk_limit};
-pub use self::writer::{BATCH_CHUNKS, BATCH_LEN, Sink, Writer};
+pub use self::width::{MAX_FLOWS, UNSENT_LIMIT, Width, batch_limit, chunk_limit};
+pub use self::writer::{BATCH_CHUNKS, Sink, Writer};
 
 /// How many messages one end may have posted. NCCL's `NCCL_NET_MAX_REQUESTS`.
 pub const SLOTS: usize = 32;

@@ -1,6 +1,6 @@
 //! The messages that a sender has posted.
 
-use super::{BATCH_LEN, Chunk, Header, LINE, MAX_MESSAGE_LEN, SLOTS, slot_of};
+use super::{Chunk, Header, LINE, MAX_MESSAGE_LEN, SLOTS, slot_of};
 
 /// A shorter message is not worth holding back for a moment: its time is all latency.
 const SHORTEST_GATHERED: usize = 32 << 10;
@@ -81,8 +81,8 @@ impl<'a> Outbox<'a> {
     }
 
     /// Whether what is not yet cut would make a better write together with one more message.
-    pub fn wants_more(&self) -> bool {
-        (SHORTEST_GATHERED..BATCH_LEN).contains(&self.uncut_len)
+    pub fn wants_more(&self, batch_limit: usize) -> bool {
+        (SHORTEST_GATHERED..batch_limit).contains(&self.uncut_len)
     }
 
     /// Whether all of the message in `slot` has been written.

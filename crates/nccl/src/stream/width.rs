@@ -40,9 +40,16 @@ pub fn chunk_limit(message_len: usize, flows: usize) -> usize {
     }
 }
 
-/// Decides the number of flows, from how fast a backlog drains.
+/// The length at which a write of several messages is long enough. The kernel's work goes by the
+/// packet of up to 64 KiB, and each write ends in a short one, so longer writes are cheaper.
+pub fn batch_limit(flows: usize) -> usize {
+    // What one of several flows takes and cannot write holds up the others.
+    if flows > 1 { UNSENT_LIMIT / 2 } else { UNSENT_LIMIT }
+}
+
+/// Decides the number of flows, from how fast bytes leave.
 ///
-/// [`record`](Self::record) each attempt to write a backlog. When that ends an epoch, call
+/// [`record`](Self::record) each attempt to write. When that ends an epoch, call
 /// [`judge`](Self::judge), and open or close flows until there are as many as it says.
 #[derive(Debug)]
 pub struct Width {
@@ -72,7 +79,7 @@ struct Baseline {
     bytes_a_second: f64,
 }
 
-/// Counts only time in which there was a backlog, so pauses between collectives do not matter.
+/// Counts only time in which the sender was at work, so pauses between collectives do not matter.
 #[derive(Debug, Default)]
 struct Epoch {
     bytes: usize,
@@ -82,7 +89,7 @@ struct Epoch {
 }
 
 impl Width {
-    /// Starts from one flow. With a `fixed` number, it goes to that at the first backlog.
+    /// Starts from one flow. With a `fixed` number, it goes to that at its first attempt.
     pub fn new(fixed: Option<usize>) -> Self {
         Self { fixed, phase: Phase::Resting(0), epoch: Epoch::default(), next_rest: FIRST_REST }
     }
@@ -92,7 +99,7 @@ impl Width {
         self.fixed.unwrap_or(MOST_TRIED)
     }
 
-    /// Notes that `flows` took `bytes` of a backlog, `gap` after the attempt before. Says whether
+    /// Notes that `flows` took `bytes`, `gap` after the attempt before. Says whether
     /// that ends an epoch.
     pub fn record(&mut self, flows: usize, bytes: usize, gap: Duration) -> bool {
         if gap <= LONGEST_GAP {
@@ -128,7 +135,9 @@ impl Width {
             return flows;
         }
         let now = Baseline { flows, bytes_a_second: bytes as f64 / busy.as_secs_f64() };
-        let could_gain = blocked > busy / 4 && flows < MOST_TRIED;
+        // Once more flows have helped, less of a sign will do.
+        let least_blocked = if flows > 1 { busy / 16 } else { busy / 4 };
+        let could_gain = blocked > least_blocked && flows < MOST_TRIED;
         self.phase = match self.phase {
             Phase::Settling(before) => Phase::Trying(before, SAMPLES),
             Phase::Trying(before, 1) if !now.beats(before) => {

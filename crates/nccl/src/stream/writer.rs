@@ -10,9 +10,6 @@ use super::{Chunk, Header};
 
 /// The most chunks in one write.
 pub const BATCH_CHUNKS: usize = 8;
-/// A write takes no further chunk once it is this long. The kernel's work goes by the packet of up
-/// to 64 KiB, and each write ends in a short one, so longer writes are cheaper.
-pub const BATCH_LEN: usize = 256 << 10;
 
 /// Where a [`Writer`]'s bytes go. Neither call blocks.
 pub trait Sink {
@@ -36,8 +33,9 @@ impl<'a> Writer<'a> {
         self.chunks.is_empty()
     }
 
-    /// Gives an [idle](Self::is_idle) writer its next batch, from the start of `chunks`.
-    pub fn start(&mut self, chunks: impl IntoIterator<Item = Chunk<'a>>) {
+    /// Gives an [idle](Self::is_idle) writer its next batch, from the start of `chunks`. It takes
+    /// no further chunk once it has `limit` bytes.
+    pub fn start(&mut self, chunks: impl IntoIterator<Item = Chunk<'a>>, limit: usize) {
         assert!(self.is_idle());
         let mut len = 0;
         for chunk in chunks.into_iter().take(BATCH_CHUNKS) {
@@ -45,7 +43,7 @@ impl<'a> Writer<'a> {
             let is_part = chunk.header.len != chunk.header.message_len;
             len += chunk.bytes.len();
             self.chunks.push(chunk);
-            if is_part || len >= BATCH_LEN {
+            if is_part || len >= limit {
                 break;
             }
         }
