@@ -4,6 +4,7 @@ mod collectives;
 mod connections;
 mod join;
 mod messages;
+mod ring;
 mod subgroups;
 mod unknown_sizes;
 
