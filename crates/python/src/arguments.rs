@@ -1,13 +1,13 @@
 //! Kinds of argument.
 
-use pyo3::exceptions::PyOverflowError;
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyString;
 use rankwire::Error;
 
-use crate::buffer::{Loan, Readable};
-use crate::error::Raised;
+use crate::buffer::{Loan, Readable, collect};
+use crate::error::{Outcome, Raised};
 
 /// A rank, a count or a tag. One that does not fit is an `invalid-argument`, like any other bad one.
 #[derive(Clone, Copy)]
@@ -53,7 +53,21 @@ impl AsRef<[u8]> for Text {
     }
 }
 
+/// Several keys or values.
+pub(crate) struct Texts(pub(crate) Vec<Text>);
+
+impl<'py> FromPyObject<'_, 'py> for Texts {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        if value.is_instance_of::<PyString>() {
+            return Err(PyTypeError::new_err("this takes a list, not one str"));
+        }
+        Ok(Self(collect(&value)?))
+    }
+}
+
 /// The numbers in any iterable.
-pub(crate) fn ranks(iterable: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
-    iterable.try_iter()?.map(|rank| Ok(rank?.extract::<Int<u32>>()?.0)).collect()
+pub(crate) fn ranks(iterable: &Bound<'_, PyAny>) -> Outcome<Vec<u32>> {
+    Ok(collect::<Int<u32>>(iterable)?.into_iter().map(|rank| rank.0).collect())
 }

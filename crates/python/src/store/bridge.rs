@@ -8,18 +8,18 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{Shutdown, SockaddrStorage, getpeername, getsockname, shutdown};
-use rankwire::socket::{Generation, os_error, thread};
+use rankwire::socket::sync::{Condvar, Mutex};
+use rankwire::socket::{Generation, os_error, sparing_stdio, thread};
 use rankwire::store::Store;
 use rankwire::{Result, error::Phase};
 
 use super::client::Client;
 use crate::error::report;
-use crate::lock;
 
 /// How often `settle` looks at the sockets while no client's thread reports progress.
 const RECHECK: Duration = Duration::from_millis(1);
@@ -61,7 +61,7 @@ impl Bridge {
         let failed = |error| os_error("listen on loopback", error).with_phase(Phase::Listen);
         let addresses: [SocketAddr; 2] =
             [(Ipv6Addr::LOCALHOST, 0).into(), (Ipv4Addr::LOCALHOST, 0).into()];
-        let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
+        let listener = sparing_stdio(|| TcpListener::bind(&addresses[..])).map_err(failed)?;
         let bridge = Arc::new(Self {
             store,
             address: listener.local_addr().map_err(failed)?,
@@ -96,30 +96,26 @@ impl Bridge {
         if self.generation.is_inherited() {
             return true;
         }
-        let (mut state, start) = (lock(&self.state), Instant::now());
+        let (mut state, start) = (self.state.lock(), Instant::now());
         while state.clients.iter().any(|client| client.is_busy)
             || has_input(state.clients.iter().map(|client| &*client.stream))
         {
             if start.elapsed() >= patience {
                 return false;
             }
-            state = self
-                .progress
-                .wait_timeout(state, RECHECK)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0;
+            self.progress.wait_for(&mut state, RECHECK);
         }
         true
     }
 
     /// Whether the last client has gone, and the store has been closed.
     pub(super) fn is_released(&self) -> bool {
-        self.generation.is_inherited() || lock(&self.state).on_release.is_none()
+        self.generation.is_inherited() || self.state.lock().on_release.is_none()
     }
 
     /// Ends a bridge that no client has come to. Its store closes with the last reference.
     pub(super) fn stop_if_unused(&self) {
-        if !self.generation.is_inherited() && lock(&self.state).clients.is_empty() {
+        if !self.generation.is_inherited() && self.state.lock().clients.is_empty() {
             self.stop_listening();
         }
     }
@@ -131,7 +127,12 @@ impl Bridge {
 
     fn accept_clients(self: Arc<Self>) {
         loop {
-            match self.listener.accept() {
+            // `sparing_stdio` is not to be held through a wait.
+            let _ = poll(
+                &mut [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)],
+                PollTimeout::NONE,
+            );
+            match sparing_stdio(|| self.listener.accept()) {
                 Ok((stream, _)) => {
                     if let Err(error) = self.admit(stream) {
                         report(&error);
@@ -157,7 +158,7 @@ impl Bridge {
 impl<'a> Connection<'a> {
     fn new(bridge: &'a Bridge, stream: TcpStream) -> Self {
         let stream = Arc::new(stream);
-        lock(&bridge.state).clients.push(Entry { stream: stream.clone(), is_busy: false });
+        bridge.state.lock().clients.push(Entry { stream: stream.clone(), is_busy: false });
         Self { bridge, stream }
     }
 
@@ -166,7 +167,7 @@ impl<'a> Connection<'a> {
     }
 
     pub(super) fn set_busy(&self, is_busy: bool) {
-        let mut state = lock(&self.bridge.state);
+        let mut state = self.bridge.state.lock();
         if let Some(entry) = state.clients.iter_mut().find(|entry| self.is(entry)) {
             entry.is_busy = is_busy;
         }
@@ -184,7 +185,7 @@ impl Drop for Connection<'_> {
     /// The last one closes the store. It stays listed meanwhile, so `settle` waits for that.
     fn drop(&mut self) {
         let bridge = self.bridge;
-        let mut state = lock(&bridge.state);
+        let mut state = bridge.state.lock();
         if state.clients.len() == 1
             && let Some(on_release) = state.on_release.take()
         {
@@ -193,7 +194,7 @@ impl Drop for Connection<'_> {
             // Nobody is left to hear of a failure.
             let _ = bridge.store.close(Duration::ZERO);
             on_release();
-            state = lock(&bridge.state);
+            state = bridge.state.lock();
         }
         state.clients.retain(|entry| !self.is(entry));
         bridge.progress.notify_all();
@@ -211,7 +212,7 @@ pub(super) fn has_input<'a>(streams: impl IntoIterator<Item = &'a TcpStream>) ->
 /// key, and every user of this host can dial loopback.
 fn is_from_this_process(stream: &TcpStream) -> io::Result<bool> {
     let Some((here, caller)) = ends(stream.as_raw_fd()) else { return Ok(false) };
-    for entry in fs::read_dir("/proc/self/fd")? {
+    for entry in sparing_stdio(|| fs::read_dir("/proc/self/fd"))? {
         let fd = entry?.file_name().to_str().and_then(|name| name.parse().ok());
         if fd.and_then(ends) == Some((caller, here)) {
             return Ok(true);

@@ -32,12 +32,16 @@ impl<'a> Client<'a> {
 
     /// Returns when PyTorch has freed the client.
     pub(super) fn serve(mut self) {
-        if let Err(error) = self.answer_queries()
-            && error.kind() == ErrorKind::InvalidData
-        {
-            let summary = format!("PyTorch's TCPStore has sent the unknown {error}");
-            let error = Error::new(Cause::WrongVersion, summary);
-            report(&error.with_advice("use a rankwire that is as new as this PyTorch"));
+        match self.answer_queries() {
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                let summary = format!("PyTorch's TCPStore has sent the unknown {error}");
+                let error = Error::new(Cause::WrongVersion, summary);
+                report(&error.with_advice("use a rankwire that is as new as this PyTorch"));
+            }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                report(&Error::new(Cause::LimitExceeded, "there is no memory for a store's value"));
+            }
+            _ => {}
         }
         // Python's calls on the same object do not use this connection, and still need the store.
         self.connection.set_busy(false);
@@ -85,17 +89,18 @@ impl<'a> Client<'a> {
             Query::Append(key, value) => store.append(key, value).map(|()| none)?,
             Query::QueuePush(key, item) => store.queue_push(key, item).map(|()| none)?,
             Query::CompareSet { key, expected, desired } => {
-                none.with_string(&store.compare_set(key, expected, desired)?)
+                none.with_string(&store.compare_set(key, expected, desired)?)?
             }
             Query::Get(key) => {
                 let value = store.get(key)?;
-                let reply = none.with_string(&value);
+                let reply = none.with_string(&value)?;
                 store.recycle(value);
                 reply
             }
-            Query::MultiGet(keys) => {
-                store.multi_get(&keys)?.iter().fold(none, |reply, value| reply.with_string(value))
-            }
+            Query::MultiGet(keys) => store
+                .multi_get(&keys)?
+                .iter()
+                .try_fold(none, |reply, value| reply.with_string(value))?,
             Query::Add(key, amount) => Reply::number(store.add(key, amount)?),
             Query::Check(keys) => match store.check(&keys)? {
                 true => Status::Ready.into(),
@@ -108,11 +113,12 @@ impl<'a> Client<'a> {
             Query::CountKeys => Reply::number(store.num_keys()? as i64),
             Query::ListKeys => {
                 let keys = store.keys()?;
-                keys.iter().fold(Reply::number(keys.len() as i64), |reply, key| reply.with_key(key))
+                let count = Reply::number(keys.len() as i64);
+                keys.iter().try_fold(count, |reply, key| reply.with_key(key))?
             }
             // The number is the queue's length, of which the client asks only whether it is 0.
             Query::QueuePop(key) => match store.queue_try_pop(key)? {
-                Some(item) => Reply::number(1).with_string(&item),
+                Some(item) => Reply::number(1).with_string(&item)?,
                 None => Reply::number(0),
             },
             Query::QueueLen(key) => Reply::number(store.queue_len(key)? as i64),

@@ -13,7 +13,8 @@ use rankwire::store::Store as Inner;
 use rankwire::{Error, Request, Result};
 
 pub(crate) use self::bridge::Bridge;
-use crate::arguments::Text;
+use crate::arguments::{Text, Texts};
+use crate::buffer::bytes_of;
 use crate::config::Options;
 use crate::error::Outcome;
 use crate::group::Group;
@@ -76,7 +77,7 @@ impl Store {
     }
 
     fn get(&self, py: Python<'_>, key: Text, timeout: Duration) -> Outcome<Py<PyBytes>> {
-        Ok(self.bytes(py, self.call(py, timeout, |store| store.iget(&key))?))
+        self.bytes(py, self.call(py, timeout, |store| store.iget(&key))?)
     }
 
     fn add(&self, py: Python<'_>, key: Text, amount: i64, timeout: Duration) -> Outcome<i64> {
@@ -93,7 +94,7 @@ impl Store {
     ) -> Outcome<Py<PyBytes>> {
         let value =
             self.call(py, timeout, |store| store.icompare_set(&key, &expected, &desired))?;
-        Ok(self.bytes(py, value))
+        self.bytes(py, value)
     }
 
     fn append(&self, py: Python<'_>, key: Text, value: Text, timeout: Duration) -> Outcome<()> {
@@ -103,20 +104,21 @@ impl Store {
     fn multi_get(
         &self,
         py: Python<'_>,
-        keys: Vec<Text>,
+        keys: Texts,
         timeout: Duration,
     ) -> Outcome<Vec<Py<PyBytes>>> {
-        let values = self.call(py, timeout, |store| store.imulti_get(&keys))?;
-        Ok(values.iter().map(|value| PyBytes::new(py, value).unbind()).collect())
+        let values = self.call(py, timeout, |store| store.imulti_get(&keys.0))?;
+        values.into_iter().map(|value| self.bytes(py, value)).collect()
     }
 
     fn multi_set(
         &self,
         py: Python<'_>,
-        keys: Vec<Text>,
-        values: Vec<Text>,
+        keys: Texts,
+        values: Texts,
         timeout: Duration,
     ) -> Outcome<()> {
+        let (keys, values) = (keys.0, values.0);
         if keys.len() != values.len() {
             Err(Error::invalid(format!("{} keys came with {} values", keys.len(), values.len())))?;
         }
@@ -124,12 +126,12 @@ impl Store {
         self.call(py, timeout, |store| store.imulti_set(&entries))
     }
 
-    fn check(&self, py: Python<'_>, keys: Vec<Text>, timeout: Duration) -> Outcome<bool> {
-        self.call(py, timeout, |store| store.icheck(&keys))
+    fn check(&self, py: Python<'_>, keys: Texts, timeout: Duration) -> Outcome<bool> {
+        self.call(py, timeout, |store| store.icheck(&keys.0))
     }
 
-    fn wait(&self, py: Python<'_>, keys: Vec<Text>, timeout: Duration) -> Outcome<()> {
-        self.call(py, timeout, |store| store.iwait(&keys))
+    fn wait(&self, py: Python<'_>, keys: Texts, timeout: Duration) -> Outcome<()> {
+        self.call(py, timeout, |store| store.iwait(&keys.0))
     }
 
     fn barrier(&self, py: Python<'_>, key: Text, count: i64, timeout: Duration) -> Outcome<()> {
@@ -165,7 +167,7 @@ impl Store {
             true => Some(self.call(py, timeout, |store| store.iqueue_pop(&key))?),
             false => self.call(py, timeout, |store| store.iqueue_try_pop(&key))?,
         };
-        Ok(item.map(|item| self.bytes(py, item)))
+        item.map(|item| self.bytes(py, item)).transpose()
     }
 
     fn queue_len(&self, py: Python<'_>, key: Text, timeout: Duration) -> Outcome<u64> {
@@ -204,10 +206,10 @@ impl Store {
         wait(py, || start(&self.0.store().with_timeout(timeout)))
     }
 
-    fn bytes(&self, py: Python<'_>, value: Vec<u8>) -> Py<PyBytes> {
-        let bytes = PyBytes::new(py, &value).unbind();
+    fn bytes(&self, py: Python<'_>, value: Vec<u8>) -> Outcome<Py<PyBytes>> {
+        let bytes = bytes_of(py, &value)?.unbind();
         self.0.store().recycle(value);
-        bytes
+        Ok(bytes)
     }
 }
 

@@ -5,10 +5,10 @@
 
 use std::io::{self, ErrorKind, Read};
 
+use rankwire::socket::memory;
+
 /// The client puts this before every key.
 const KEY_PREFIX: &[u8] = b"/";
-/// A string's memory is reserved ahead of its bytes only up to here.
-const RESERVED: u64 = 32 << 20;
 
 type Key = Vec<u8>;
 type Value = Vec<u8>;
@@ -105,7 +105,8 @@ impl<R: Read> Fields<R> {
 
     fn string(&mut self) -> io::Result<Vec<u8>> {
         let len = u64::from_ne_bytes(self.array()?);
-        let mut bytes = Vec::with_capacity(len.min(RESERVED) as usize);
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len as usize)?;
         match self.0.by_ref().take(len).read_to_end(&mut bytes)? as u64 == len {
             true => Ok(bytes),
             false => Err(ErrorKind::UnexpectedEof.into()),
@@ -131,13 +132,14 @@ impl Reply {
         Self(number.to_ne_bytes().into())
     }
 
-    pub(super) fn with_string(mut self, string: &[u8]) -> Self {
+    pub(super) fn with_string(mut self, string: &[u8]) -> rankwire::Result<Self> {
+        memory::reserve(&mut self.0, size_of::<u64>() + string.len())?;
         self.0.extend((string.len() as u64).to_ne_bytes());
         self.0.extend_from_slice(string);
-        self
+        Ok(self)
     }
 
-    pub(super) fn with_key(self, key: &[u8]) -> Self {
+    pub(super) fn with_key(self, key: &[u8]) -> rankwire::Result<Self> {
         self.with_string(&[KEY_PREFIX, key].concat())
     }
 }
