@@ -71,7 +71,7 @@ fn pytorch_meets_at_a_link_local_address_with_no_zone() {
     let ranks = ddp(&hosts, 2, &methods).spawn().wait_within(SLOW_IMPORTS);
     let weights = ranks[0].assert_ok().stdout.split_whitespace().last().unwrap();
     for rank in &ranks {
-        assert_eq!(rank.assert_ok().stdout, format!("{weights} {weights} {weights}\n"));
+        assert_eq!(rank.assert_ok().stdout, format!("weights {weights} {weights} {weights}\n"));
     }
 }
 

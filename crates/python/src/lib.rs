@@ -8,13 +8,13 @@ mod buffer;
 mod config;
 mod error;
 mod group;
+mod job;
 mod logging;
 mod select;
 mod store;
 mod wait;
 
 use std::ffi::OsString;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 
@@ -24,16 +24,13 @@ fn run_command(py: Python<'_>, program: Vec<OsString>, args: Vec<OsString>) -> u
     py.detach(|| rankwire_cli::run_as(&program, args))
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 #[pymodule]
 mod _native {
     #[pymodule_export]
     use super::{
         config::launch,
         group::{Group, unique_id},
+        job::{Job, is_this_host, meeting_settings, missing_ranks},
         logging::{restart_logging, stop_logging},
         run_command,
         select::{interfaces, select_interface},

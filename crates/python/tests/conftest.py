@@ -1,6 +1,8 @@
 """Ranks as threads, and scripts as processes."""
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -68,7 +70,7 @@ class Script(subprocess.Popen):
         pipe = subprocess.PIPE
         # A shell's background job ignores SIGINT, and its children would inherit that.
         words = ["env", "--default-signal=INT", *words]
-        super().__init__(words, env=os.environ | env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+        super().__init__(words, env=os.environ | env, stdin=pipe, stdout=pipe, stderr=pipe, text=True, process_group=0)
 
     def finish(self, status=0):
         """What it printed and logged."""
@@ -88,5 +90,5 @@ def script():
 
     yield start
     for process in started:
-        with process:
-            process.kill()
+        with process, contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)

@@ -1,9 +1,12 @@
 """A rank that trains a small model once for each init method in its arguments, and prints a digest of the weights.
 
-It never imports rankwire. Rank and size come from the launcher's variables.
+It never imports rankwire. Rank and size come from the launcher's variables. The words after `--` are a command, which
+it then runs in the environment that the training has left.
 """
 
 import hashlib
+import os
+import subprocess
 import sys
 
 import torch
@@ -13,8 +16,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 
 def train(init_method: str) -> str:
-    dist.init_process_group("gloo", init_method=init_method)
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    place = {"rank": rank, "world_size": size} if init_method.startswith("tcp://") else {}
+    dist.init_process_group("gloo", init_method=init_method, **place)  # type: ignore[arg-type]
     torch.manual_seed(0)
     model = DistributedDataParallel(torch.nn.Linear(8, 2))
     torch.manual_seed(1 + rank)
@@ -36,5 +40,9 @@ def train(init_method: str) -> str:
 
 
 if __name__ == "__main__":
+    words = [*sys.argv[1:], "--"]
+    methods, command = words[: words.index("--")], words[words.index("--") + 1 : -1]
     # One write, since the ranks may share stdout.
-    sys.stdout.write(" ".join(map(train, sys.argv[1:])) + "\n")
+    print("weights " + " ".join(map(train, methods)) + "\n", end="", flush=True)
+    if command:
+        subprocess.run(command, check=True)

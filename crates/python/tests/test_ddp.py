@@ -9,7 +9,7 @@ DDP = str(Path(__file__).with_name("ddp.py"))
 
 
 def assert_same_weights(lines, runs):
-    digests = [line.split() for line in lines]
+    digests = [line.split()[1:] for line in lines]
     assert digests == [[digests[0][0]] * runs] * 4
 
 

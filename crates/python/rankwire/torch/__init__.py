@@ -1,6 +1,7 @@
 """rankwire's key-value store as a `torch.distributed.Store`, and the `rankwire://` init method."""
 
-from .._autoload import register
+from _rankwire_autoload import register
+
 from ._rendezvous import rendezvous
 from ._store import Store, StoreError
 

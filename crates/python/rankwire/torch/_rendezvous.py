@@ -1,38 +1,27 @@
 """The `rankwire://` init method."""
 
-import contextlib
 import os
-import sys
+import re
 from collections.abc import Iterator
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlsplit
 
-from torch.distributed import constants, distributed_c10d
+import torch.distributed as dist
+from torch.distributed import constants
 
 from .. import _native
-from .._diagnosis import Error
+from ._job import Caller, choose_interfaces, find_caller, watch
+from ._launchers_store import Address, LaunchersStore, agent_serves, agents_root, is_one_host, literal
 from ._store import Store, raises_store_error
-
-# Every store that `rendezvous` has made and not closed, and whether it was for the default process group.
-_open_stores: list[tuple[Store, bool]] = []
 
 
 def rendezvous(url: str, timeout: timedelta | None = None, **_: object) -> Iterator[tuple[Store, int, int]]:
     """PyTorch's handler for `rankwire://[HOST[:PORT]][?name=NAME]`. It yields the store, the rank and the size."""
-    is_for_default_group = sys._getframe(1).f_globals is vars(distributed_c10d)
-    store, rank, size = _meet(url, timeout)
-    if is_for_default_group:
-        # PyTorch refuses a second default group, so every rank has destroyed the last one by now.
-        for old in [entry for entry in _open_stores if entry[1]]:
-            _open_stores.remove(old)
-            with contextlib.suppress(Error):
-                old[0].close()
-    _open_stores.append((store, is_for_default_group))
-    yield store, rank, size
+    yield _meet(url, timeout, find_caller())
 
 
 @raises_store_error
-def _meet(url: str, timeout: timedelta | None) -> tuple[Store, int, int]:
+def _meet(url: str, timeout: timedelta | None, caller: Caller) -> tuple[Store, int, int]:
     root, name, rank, size = _parse(url)
     if rank is None or size is None:
         launchers_rank, launchers_size = _native.launch()
@@ -41,8 +30,41 @@ def _meet(url: str, timeout: timedelta | None) -> tuple[Store, int, int]:
     is_default = timeout is constants.default_pg_timeout or timeout is constants.default_pg_nccl_timeout
     if is_default and os.environ.get("RANKWIRE_TIMEOUT"):
         timeout = None
-    group = _native.Group.join(rank, size, root=root or None, name=f"torch {name}", timeout=timeout)
-    return Store(group), rank, size
+    job = _join(root, name, rank, size, timeout)
+    if nccl_failure := choose_interfaces(job, rank, caller):
+        job.close()
+        raise nccl_failure
+    store = Store._around(job.open_store(), job)
+    watch(job, caller, store)
+    return store, rank, size
+
+
+def _join(root: str, name: str, rank: int, size: int, timeout: timedelta | None) -> _native.Job:
+    """Where the job could start with `env://`, it meets there too, so it needs no key and no further port."""
+    address = None if root else _master_address(rank, size)
+    if address:
+        settings_timeout, is_arranged = _native.meeting_settings()
+        if not is_arranged:
+            try:
+                launchers = LaunchersStore(address, rank, size, timeout or settings_timeout, name)
+            except dist.DistNetworkError:
+                # Rank 0 cannot serve, as the script has a store of its own at MASTER_PORT.
+                launchers = LaunchersStore(address, rank, size, timeout or settings_timeout, name, may_serve=False)
+            return _native.Job(rank, size, launchers.call_roll(expect_outsiders=False).id, timeout=timeout)
+    return _native.Job(rank, size, root=root or None, name=f"torch {name}", timeout=timeout)
+
+
+def _master_address(rank: int, size: int) -> Address | None:
+    """MASTER_ADDR and MASTER_PORT, if the ranks may be on several hosts and a store can be reached there."""
+    host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+    if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 1 << 16:
+        return None
+    if not 0 <= rank < size or is_one_host(host, size):
+        return None
+    address, ip = Address(host, int(port)), literal(host)
+    # TCPStore knows neither Slurm's node lists nor which link an address is on.
+    suits_tcpstore = not (ip.version == 6 and ip.is_link_local) if ip else re.fullmatch(r"[\w.-]+", host)
+    return address if suits_tcpstore or agent_serves() or agents_root(address) else None
 
 
 def _parse(url: str) -> tuple[str, str, int | None, int | None]:

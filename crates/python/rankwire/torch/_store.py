@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import NamedTuple, ParamSpec, Protocol, Self, TypeVar, Unpack
+from typing import NamedTuple, ParamSpec, Self, TypeVar, Unpack
 
 import torch.distributed as dist
 
@@ -17,6 +17,7 @@ from .._options import Options
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Text = str | bytes
+_Group = _native.Group | _native.Job
 
 # How long a server goes on, at exit, for clients that are a little behind.
 _LINGER = timedelta(seconds=5)
@@ -39,11 +40,6 @@ def raises_store_error(call: Callable[_Arguments, _Result]) -> Callable[_Argumen
             raise StoreError(*error.args) from None
 
     return translated
-
-
-class _Group(Protocol):
-    def abort(self, reason: str) -> None: ...
-    def close(self) -> None: ...
 
 
 class Store(dist.TCPStore):
@@ -159,7 +155,8 @@ class Store(dist.TCPStore):
     def queue_pop(self, key: _Text, block: bool = True) -> bytes:
         value = self._store.queue_pop(key, block, self.timeout)
         if value is None:
-            raise dist.QueueEmptyError(f"the queue {key!r} is empty")
+            # PyTorch 2.5 has no queues, and no error for them.
+            raise getattr(dist, "QueueEmptyError", dist.DistStoreError)(f"the queue {key!r} is empty")
         return value
 
     @raises_store_error
@@ -180,7 +177,7 @@ class Store(dist.TCPStore):
 
 class _Role(NamedTuple):
     serves: bool
-    group: _Group | None
+    group: _native.Group | None
 
 
 # The stores to close at exit. Each closes by itself once neither Python nor C++ has a client of it.

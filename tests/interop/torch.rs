@@ -1,1 +1,0 @@
-//! Unmodified PyTorch jobs across hosts, through each way in.
