@@ -83,6 +83,11 @@ impl Listener {
         }
     }
 
+    /// Whether the two look like ports on one network.
+    fn shares_rail(&self, other: &Self) -> bool {
+        self.interface == other.interface || self.subnet() == other.subnet()
+    }
+
     /// The subnet, as its family, its length and its leading bits.
     fn subnet(&self) -> (bool, u8, u128) {
         let bits = match self.ip {

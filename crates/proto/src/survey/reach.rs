@@ -125,9 +125,12 @@ impl<'a> Reach<'a> {
         self.best(host, &working).first().copied()
     }
 
-    /// Whether some probe was given up early, so that more patience could change the judgement.
-    pub fn was_hurried(&self) -> bool {
-        self.dials.iter().flatten().flatten().any(|&(_, outcome)| outcome == Outcome::Outrun)
+    /// Whether an address of `host` failed only by being given up early, so that it may yet work.
+    pub fn was_hurried(&self, host: usize) -> bool {
+        (0..self.dials[host].len()).any(|listener| {
+            let mut failures = self.failures(Probe { host, listener }).peekable();
+            failures.peek().is_some() && failures.all(|(_, outcome)| outcome == Outcome::Outrun)
+        })
     }
 
     /// Why `host`'s address `ip` does not work, as the rest of a sentence about it.
@@ -144,7 +147,13 @@ impl<'a> Reach<'a> {
 
     /// The diagnosis for a `host` on which none of these interfaces works.
     pub fn diagnose(&self, host: usize, interfaces: &[(&str, IpAddr)], summary: String) -> Error {
-        let probes: Vec<_> = interfaces.iter().filter_map(|&(_, ip)| self.find(host, ip)).collect();
+        let mut probes: Vec<_> =
+            interfaces.iter().filter_map(|&(_, ip)| self.find(host, ip)).collect();
+        // A network that works for other hosts says more about this one than a dead network does.
+        probes.sort_by_cached_key(|&probe| {
+            let listener = self.plan.listener(probe);
+            !(0..self.dials.len()).any(|other| self.working(other).any(|l| l.shares_rail(listener)))
+        });
         let mut error = match probes.iter().find_map(|&probe| self.failures(probe).next()) {
             Some((_, outcome)) => {
                 Error::new(outcome.cause(), summary).with_likely(outcome.likely())
@@ -158,10 +167,7 @@ impl<'a> Reach<'a> {
             }
         }
         let rail: Vec<_> = probes.iter().map(|&probe| self.plan.listener(probe)).collect();
-        let suspects = self.suspects(|listener| {
-            rail.iter()
-                .any(|l| l.interface == listener.interface || l.subnet() == listener.subnet())
-        });
+        let suspects = self.suspects(|listener| rail.iter().any(|l| l.shares_rail(listener)));
         if !suspects.is_empty() && suspects.len() < self.dials.len() {
             let names = self.names(suspects);
             error = error.with_note(format!("every pair of hosts that failed includes {names}"));

@@ -141,6 +141,22 @@ fn a_host_makes_few_connections_and_the_coverage_counts_them() {
 }
 
 #[test]
+fn the_network_that_works_for_others_gives_the_cause_and_only_haste_earns_a_second_try() {
+    let offer = |n| {
+        let listeners =
+            vec![listener("ib0", [10, 9, 0, n], 24), listener("eth0", [10, 0, 0, n], 24)];
+        Offer { host: format!("node{n}"), listeners, ..Offer::default() }
+    };
+    let plan = Plan::new(vec![offer(0), offer(1)]);
+    let outcomes = [Outcome::Absent, Outcome::Refused, Outcome::Outrun, Outcome::Reached];
+    let reach = Reach::judge(&plan, outcomes);
+    let interfaces: Vec<_> =
+        plan.offers()[1].listeners.iter().map(|l| (&*l.interface, l.ip)).collect();
+    assert_eq!(reach.diagnose(1, &interfaces, String::new()).cause, Cause::Refused);
+    assert_eq!([reach.was_hurried(0), reach.was_hurried(1)], [true, false]);
+}
+
+#[test]
 fn hosts_lean_to_one_family() {
     let v6 = |host| listener("ib0", Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, host), 64);
     let v4 = |host| listener("eth0", [10, 0, 0, host], 24);

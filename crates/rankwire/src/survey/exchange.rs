@@ -45,7 +45,12 @@ pub(super) fn choices(group: &Group, mut own: Choices) -> Result<Choices> {
             (0..).zip(counts()).filter(|&(_, n)| n == 0).map(|(r, _)| r).collect();
         if let Some(first) = failed.iter().next() {
             let error = choice.as_ref().err().filter(|_| first == group.rank());
-            *choice = Err(share(group, first, error)?.with_ranks(failed.clone()));
+            let mut error = share(group, first, error)?;
+            if failed.len() > 1 {
+                error =
+                    error.with_note(format!("{library} has no interface on {}", failed.named()));
+            }
+            *choice = Err(error.with_ranks(failed.clone()));
         } else if let (Library::Gloo, Ok(nics)) = (library, choice) {
             // Gloo pairs each rank's n-th interface with the others', and waits for one that is missing.
             nics.truncate(counts().min().unwrap_or(1).into());

@@ -25,6 +25,10 @@ pub enum Library {
     Sglang,
 }
 
+/// The libraries' variables at one moment, as the libraries will find them: quotes and all.
+#[derive(Clone, Debug, Default)]
+pub struct UserValues([String; Library::ALL.len()]);
+
 /// A user's own value of a library's variable.
 pub(super) struct Wish {
     pub(super) value: String,
@@ -32,6 +36,14 @@ pub(super) struct Wish {
     pub(super) nics: Vec<Nic>,
     /// Whether the library itself reads the value as just `nics`. If not, it has to be rewritten.
     pub(super) verbatim: bool,
+}
+
+impl UserValues {
+    /// Reads the process's environment.
+    pub fn read() -> Self {
+        let value = |library: Library| std::env::var_os(library.variable()).unwrap_or_default();
+        Self(Library::ALL.map(|library| value(library).to_string_lossy().into_owned()))
+    }
 }
 
 impl Library {
@@ -53,12 +65,15 @@ impl Library {
         matches!(self, Self::Vllm | Self::Sglang)
     }
 
-    /// The user's value, as the library will find it: quotes and all.
-    pub(super) fn wish(self, settings: &Settings, nics: &Nics) -> Option<Wish> {
-        let value = std::env::var_os(self.variable()).unwrap_or_default();
-        let value = value.to_string_lossy();
-        if !rankwire_iface::unquote(&value).is_empty() {
-            return Some(self.read(&value, nics));
+    pub(super) fn wish(
+        self,
+        values: &UserValues,
+        settings: &Settings,
+        nics: &Nics,
+    ) -> Option<Wish> {
+        let value = &values.0[self as usize];
+        if !rankwire_iface::unquote(value).is_empty() {
+            return Some(self.read(value, nics));
         }
         // NCCL reads nccl.conf more strictly than we do, so a value from there is always exported.
         let given = settings.variables().find(|given| given.name() == self.variable())?;

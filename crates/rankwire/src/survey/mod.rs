@@ -31,7 +31,7 @@ use rankwire_socket::os_error;
 
 pub use self::agreement::must_agree;
 use self::choice::Chooser;
-pub use self::library::Library;
+pub use self::library::{Library, UserValues};
 use self::nics::{Nic, Nics};
 use self::probe::Responder;
 use crate::config::Setting;
@@ -63,7 +63,12 @@ impl Survey {
     /// It fails only if the group or this process does, and then fails the group. A network on
     /// which nothing works is a [`verdict`](Self::verdict).
     pub fn take(group: &Group) -> Result<Self> {
-        Self::probe(group).inspect_err(|error| group.fail(error.clone()))
+        Self::take_with(group, &UserValues::read())
+    }
+
+    /// As [`take`](Self::take), on a thread that cannot safely read the environment.
+    pub fn take_with(group: &Group, values: &UserValues) -> Result<Self> {
+        Self::probe(group, values).inspect_err(|error| group.fail(error.clone()))
     }
 
     /// For a process that has no group: takes the interface of the route to `root` on trust.
@@ -71,7 +76,7 @@ impl Survey {
         let root = root.filter(|ip| !ip.is_loopback() && !ip.is_unspecified());
         let route = root.and_then(|ip| route(ip).ok());
         let own = route.and_then(|route| if route.local { root } else { route.source });
-        let chooser = chooser(settings, own)?;
+        let chooser = chooser(&UserValues::read(), settings, own)?;
         let (index, reason) = match (own.and_then(|ip| chooser.nics.holding(ip)), root) {
             (Some(nic), Some(root)) => (Some(nic.index), format!("by the route to {root}")),
             _ => (chooser.nics.host().default_route, "with no route to a root to go by".into()),
@@ -119,9 +124,9 @@ impl Survey {
         printable(&self.summary).into_owned()
     }
 
-    fn probe(group: &Group) -> Result<Self> {
+    fn probe(group: &Group, values: &UserValues) -> Result<Self> {
         let (host, own) = (group.host_index(), group.party(group.rank())?.address.map(|a| a.ip()));
-        let chooser = chooser(group.settings(), own)?;
+        let chooser = chooser(values, group.settings(), own)?;
         // One rank speaks for each host.
         let (_responder, offer) = match group.local_rank() {
             0 => Some(Responder::start(chooser.host_name.clone(), chooser.to_try(own))?).unzip(),
@@ -139,7 +144,9 @@ impl Survey {
             let choices = Library::ALL.map(|library| chooser.choose(library, &reach, host));
             let choices = exchange::choices(group, choices)?;
             // A job is never refused over an address that was merely slow.
-            if !(hurry && reach.was_hurried() && choices.iter().any(Result::is_err)) {
+            let was_hurried = |rank| group.host_of(rank).is_ok_and(|host| reach.was_hurried(host));
+            let mut failures = choices.iter().filter_map(|choice| choice.as_ref().err());
+            if !(hurry && failures.any(|failure| failure.ranks.iter().any(was_hurried))) {
                 break (reach, choices);
             }
             hurry = false;
@@ -186,8 +193,8 @@ impl Survey {
     }
 }
 
-/// Reads this host's interfaces and this process's variables. The job knows the host as `own`.
-fn chooser(settings: &Settings, own: Option<IpAddr>) -> Result<Chooser> {
+/// Reads this host's interfaces. The job knows the host as `own`.
+fn chooser(values: &UserValues, settings: &Settings, own: Option<IpAddr>) -> Result<Chooser> {
     let mut host = Host::read().map_err(|error| os_error("list this host's interfaces", error))?;
     let given = settings.given(Setting::Interfaces);
     if given.is_some() {
@@ -196,7 +203,7 @@ fn chooser(settings: &Settings, own: Option<IpAddr>) -> Result<Chooser> {
     let nics = Nics::new(host, settings.family(), own);
     Ok(Chooser {
         host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-        wishes: Library::ALL.map(|library| library.wish(settings, &nics)),
+        wishes: Library::ALL.map(|library| library.wish(values, settings, &nics)),
         nics,
         preference: given.and_then(|given| {
             Some((given.name().to_owned(), given.value().parse::<Selector>().ok()?))

@@ -12,7 +12,9 @@ use nix::errno::Errno;
 use rankwire_iface::{Neighbour, neighbour, route};
 use rankwire_proto::Result;
 use rankwire_proto::survey::{Listener, Offer, Outcome, Plan, Probe, Token};
-use rankwire_socket::{Cancel, Events, MAX_KEY, Poller, Waker, os_error, random_bytes, thread};
+use rankwire_socket::{
+    Cancel, Events, MAX_KEY, Poller, Waker, os_error, random_bytes, sparing_stdio, thread,
+};
 use socket2::{Domain, Socket, Type};
 
 use crate::Settings;
@@ -71,14 +73,14 @@ impl Drop for Responder {
 }
 
 fn listen(listener: &mut Listener) -> io::Result<TcpListener> {
-    let socket = TcpListener::bind(listener.address())?;
+    let socket = sparing_stdio(|| TcpListener::bind(listener.address()))?;
     socket.set_nonblocking(true)?;
     listener.port = socket.local_addr()?.port();
     Ok(socket)
 }
 
 fn answer(socket: &TcpListener, token: &Token) {
-    while let Ok((mut stream, _)) = socket.accept() {
+    while let Ok((mut stream, _)) = sparing_stdio(|| socket.accept()) {
         // A new socket has room for the token, and a dialler that has gone needs none.
         let _ = stream.write(token);
     }
@@ -146,14 +148,14 @@ impl Attempt {
     /// The inner error is a probe that has failed at once. The outer one is this process's own lack.
     fn start(listener: &Listener) -> Result<Result<Self, Outcome>> {
         let address = listener.address();
-        let socket =
-            match Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None) {
-                Ok(socket) => socket,
-                Err(error) if errno(&error) == Errno::EAFNOSUPPORT => {
-                    return Ok(Err(Outcome::NoRoute));
-                }
-                Err(error) => return Err(os_error("open a socket for the survey", error)),
-            };
+        let open = || Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
+        let socket = match sparing_stdio(open) {
+            Ok(socket) => socket,
+            Err(error) if errno(&error) == Errno::EAFNOSUPPORT => {
+                return Ok(Err(Outcome::NoRoute));
+            }
+            Err(error) => return Err(os_error("open a socket for the survey", error)),
+        };
         Ok(match socket.connect(&address.into()) {
             Err(error) if errno(&error) != Errno::EINPROGRESS => Err(classify(&error, listener.ip)),
             _ => Ok(Self { stream: socket.into(), received: Vec::new() }),
