@@ -1,4 +1,4 @@
-//! The rankwire command: a preflight for a cluster's bootstrap network.
+//! The rankwire command: a wrapper for a job's ranks, and a preflight for its network.
 //!
 //! It is a library so that the Python wheel can carry the same command.
 
@@ -8,6 +8,7 @@ mod ifaces;
 mod link;
 mod listen;
 mod output;
+mod run;
 mod status;
 
 use std::ffi::OsString;
@@ -16,7 +17,7 @@ use clap::{Parser, Subcommand};
 
 use crate::output::Output;
 
-/// Checks that the ranks of a job can find each other, and names the cause when they cannot.
+/// Gets the ranks of a job to find each other, and names the cause when they cannot.
 #[derive(Parser)]
 #[command(name = "rankwire", bin_name = "rankwire", version, after_help = AFTER_HELP)]
 struct Cli {
@@ -29,10 +30,13 @@ struct Cli {
 
 const AFTER_HELP: &str = "\
 Settings come from RANKWIRE_ and NCCL_ variables, ~/.nccl.conf and /etc/nccl.conf.
-Exit status: 0 for success, 1 for a diagnosed failure, 2 for wrong usage.";
+Exit status: 0 for success, 1 for a diagnosed failure, 2 for wrong usage.
+Once `run` has started its command, the status is the command's.";
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start a job's command on an interface that works, and name the rank that fails
+    Run(run::Args),
     /// Join a job, run each kind of call, and report hosts, interfaces, timings and findings
     Check(check::Args),
     /// Show which interfaces the selector picks, and why it passes over the rest
@@ -53,6 +57,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
 
 /// As [`run`], inside another program such as Python. `program` is the words that start the command
 /// in a new process, which `check --local` does.
+///
+/// The `run` command forks and takes this process's signals, so call it with no other thread running.
 pub fn run_as(
     program: &[OsString],
     args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
@@ -68,6 +74,10 @@ pub fn run_as(
     let mut output = Output::new(cli.json);
     rankwire::log::enable();
     let result = match cli.command {
+        Command::Run(args) => match run::run(&args, &mut output) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Check(args) => check::run(&args, program, &mut output),
         Command::Ifaces(args) => ifaces::run(&args, &mut output),
         Command::Listen(args) => listen::run(&args, &mut output),

@@ -1,1 +1,0 @@
-//! The survey, and `rankwire run`.
