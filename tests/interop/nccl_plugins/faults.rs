@@ -38,6 +38,15 @@ fn a_cut_link_is_named_at_both_ends() {
 
 #[test]
 #[ignore = "needs root and NCCL"]
+fn a_path_that_drops_large_packets_is_named() {
+    let (nccl, hosts) = (NcclInit::new(), Lab::new().cluster(2));
+    let mut ranks = busy_job(&nccl, &hosts, 8 << 10, "0");
+    hosts[1].filter("input", "ip length > 1000 drop");
+    assert_diagnosed(&ranks.remove(0).wait_within(SOON), "mtu-black-hole", "to 10.0.0.2:");
+}
+
+#[test]
+#[ignore = "needs root and NCCL"]
 fn a_stopped_peer_is_waited_for_and_a_killed_one_is_named() {
     let (nccl, hosts) = (NcclInit::new(), Lab::new().cluster(2));
     let mut ranks = busy_job(&nccl, &hosts, 8 << 20, "0");

@@ -1,7 +1,7 @@
 //! The shared library itself, as it is built and as it is installed.
 
 use rankwire_tests::peers::NcclInit;
-use rankwire_tests::{Lab, Program, built, repository};
+use rankwire_tests::{Job, Lab, Program, built, repository};
 use tempfile::TempDir;
 
 #[test]
@@ -27,8 +27,22 @@ fn installed_both_plugins_load_by_name() {
     install.arg(prefix.path()).arg("--from").arg(from).run().assert_ok();
 
     let nccl = NcclInit::new();
-    let job =
-        nccl.job(&Lab::new().cluster(2), "").env("LD_LIBRARY_PATH", prefix.path().join("lib"));
+    let job = nccl.job(&Lab::new().cluster(2), "");
+    assert_both_load(job.env("LD_LIBRARY_PATH", prefix.path().join("lib")));
+}
+
+#[test]
+#[ignore = "needs root, NCCL and Python"]
+fn from_the_wheel_both_plugins_load_by_name() {
+    const START: &str = "import os, sys, rankwire; os.execvp(sys.argv[1], sys.argv[1:])";
+    let (python, nccl) = (built::python(), NcclInit::new());
+    assert_both_load(Job::new(&Lab::new().cluster(2), 1, |rank, nranks| {
+        Program::new(python).args(["-c", START]).args(nccl.command_line(rank, nranks, ""))
+    }));
+}
+
+#[track_caller]
+fn assert_both_load(job: Job) {
     let job = job.env("NCCL_ENV_PLUGIN", "rankwire").env("NCCL_NET_PLUGIN", "rankwire");
     // Only our selector knows this form.
     for rank in job.env("NCCL_SOCKET_IFNAME", "10.0.0.0/16").env("NCCL_DEBUG", "INFO").run_ok() {

@@ -46,7 +46,18 @@ fn an_older_release_loads_version_6() {
     assert_logged(&ranks, "via NET/rankwire");
 }
 
-/// Founding fault C: the fast NIC is named, and the routing table prefers the slow one.
+#[test]
+#[ignore = "needs root and NCCL"]
+fn version_6_carries_data() {
+    let shim = built::compile("gcc -shared -fPIC", "tests/peers/net_v6_only.c", "net_v6_only.so");
+    let nccl = NcclInit::new();
+    let job = job_on_plugin(&nccl, &Lab::new().cluster(2), "allgather=8x3 allgather=700000x3");
+    let ranks = job.env("NCCL_NET_PLUGIN", shim).env("PLUGIN", built::nccl_plugin()).run_ok();
+    assert_logged(&ranks, "rankwire (v6)");
+    assert_logged(&ranks, "via NET/rankwire");
+}
+
+/// The fast NIC is named, and the routing table prefers the slow one.
 #[test]
 #[ignore = "needs root and NCCL"]
 fn data_takes_the_named_nic_where_the_stock_transport_follows_the_routes() {
