@@ -40,9 +40,12 @@ fn a_cut_link_is_named_at_both_ends() {
 #[ignore = "needs root and NCCL"]
 fn a_path_that_drops_large_packets_is_named() {
     let (nccl, hosts) = (NcclInit::new(), Lab::new().cluster(2));
-    let mut ranks = busy_job(&nccl, &hosts, 8 << 10, "0");
+    // The kernel takes such a send whole, so NCCL is only waiting on its receive.
+    let ranks = busy_job(&nccl, &hosts, 8 << 10, "0");
     hosts[1].filter("input", "ip length > 1000 drop");
-    assert_diagnosed(&ranks.remove(0).wait_within(SOON), "mtu-black-hole", "to 10.0.0.2:");
+    let ranks = ranks.wait_within(SOON);
+    assert_diagnosed(&ranks[0], "mtu-black-hole", "to 10.0.0.2:");
+    assert_diagnosed(&ranks[1], "peer-exited", "10.0.0.1:");
 }
 
 #[test]

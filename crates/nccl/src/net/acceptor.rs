@@ -19,7 +19,7 @@ use rankwire_socket::{
 
 use super::handle::{Handle, parse_caller_id};
 use super::receiver::Receiver;
-use super::{Comm, HANDLE_LEN, Options};
+use super::{Comm, HANDLE_LEN, Net, Options, Watchdog};
 use crate::log;
 use crate::stream::MAX_FLOWS;
 
@@ -184,13 +184,14 @@ pub struct Listening {
     /// It passes to the comm.
     inlet: Option<Inlet>,
     options: Arc<Options>,
+    watchdog: Arc<Watchdog>,
     /// When `accept` was first called.
     since: Option<Instant>,
     has_warned: bool,
 }
 
 impl Listening {
-    pub(super) fn new(acceptor: Arc<Acceptor>, options: Arc<Options>) -> (Self, [u8; HANDLE_LEN]) {
+    pub(super) fn new(acceptor: Arc<Acceptor>, net: &Net) -> (Self, [u8; HANDLE_LEN]) {
         let mut state = acceptor.state.lock();
         let comm = state.next_comm;
         state.next_comm = comm.wrapping_add(1);
@@ -199,7 +200,8 @@ impl Listening {
         let mut handle = acceptor.handle.clone();
         handle.comm = comm.into();
         let inlet = Some(Inlet { acceptor, comm });
-        (Self { inlet, options, since: None, has_warned: false }, handle.to_bytes())
+        let (options, watchdog) = (net.options.clone(), net.watchdog.clone());
+        (Self { inlet, options, watchdog, since: None, has_warned: false }, handle.to_bytes())
     }
 
     /// The receiving comm, once its sender has connected.
@@ -208,7 +210,8 @@ impl Listening {
             return Err(Error::invalid("this listener has already accepted its one connection"));
         };
         if let Some(flow) = inlet.collect(|arrivals| arrivals.first.take()) {
-            return Ok(Some(Receiver::new(flow, inlet, self.options.threads).into()));
+            let receiver = Receiver::new(flow, inlet, self.options.threads);
+            return Ok(Some(Comm::receiving(receiver, &self.watchdog)));
         }
         let inlet = self.inlet.insert(inlet);
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();

@@ -55,7 +55,10 @@ impl Dials {
             }
         };
         match entry.get_mut().advance(&net.options, now) {
-            Ok(Some(flow)) => Ok(Some(entry.remove().into_sender(flow, &net.options).into())),
+            Ok(Some(flow)) => {
+                let sender = entry.remove().into_sender(flow, &net.options);
+                Ok(Some(Comm::sending(sender, &net.watchdog)))
+            }
             Ok(None) => {
                 if now - entry.get().started >= PEER_IS_BUSY {
                     net.devices.iter().for_each(Device::answer_callers);

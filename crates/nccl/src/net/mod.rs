@@ -13,6 +13,7 @@ mod handle;
 mod options;
 mod receiver;
 mod sender;
+mod watchdog;
 mod widening;
 
 use std::sync::Arc;
@@ -27,6 +28,7 @@ pub use self::connect::Dials;
 pub(crate) use self::device::Device;
 pub use self::handle::HANDLE_LEN;
 use self::options::Options;
+use self::watchdog::Watchdog;
 use crate::nics::Nics;
 use crate::{log, rdma};
 
@@ -38,6 +40,7 @@ pub const NAME: &str = "rankwire";
 pub struct Net {
     options: Arc<Options>,
     devices: Vec<Device>,
+    watchdog: Arc<Watchdog>,
 }
 
 impl Net {
@@ -48,13 +51,17 @@ impl Net {
             nics.all.iter().map(|it| format!("{}:{}", it.name, it.address)).collect();
         log::info(format_args!("using {}", names.join(" ")));
         let devices = nics.all.iter().map(|nic| Device::new(nic, &nics)).collect();
-        Ok(Self { options: Arc::new(Options::new(settings, sources)?), devices })
+        Ok(Self {
+            options: Arc::new(Options::new(settings, sources)?),
+            devices,
+            watchdog: Arc::default(),
+        })
     }
 
     /// Gets ready for one connection on a device, and gives the handle that leads to it.
     pub fn listen(&self, device: usize) -> Result<(Listening, [u8; HANDLE_LEN])> {
         let acceptor = self.device(device)?.acceptor(&self.options)?;
-        Ok(Listening::new(acceptor, self.options.clone()))
+        Ok(Listening::new(acceptor, self))
     }
 
     pub(crate) fn devices(&self) -> &[Device] {

@@ -99,6 +99,10 @@ impl Sender {
         Ok(done)
     }
 
+    pub(super) fn check_delivery(&mut self, now: Instant) -> Result<()> {
+        self.flows.check_delivery(now)
+    }
+
     pub(super) fn flow_count(&self) -> usize {
         self.flows.count()
     }

@@ -14,7 +14,6 @@ use std::sync::OnceLock;
 use rankwire_proto::{Error, Result};
 use rankwire_socket::SocketSettings;
 use rankwire_socket::settings::Sources;
-use rankwire_socket::sync::Mutex;
 
 use super::abi::{HOST_MEMORY, Logger, Opaque, PropertiesV6, Status};
 use super::logger::set_logger;
@@ -31,9 +30,9 @@ static NET: OnceLock<Result<Net>> = OnceLock::new();
 
 /// A request is its comm's address plus its slot, which the alignment leaves room for.
 #[repr(align(32))]
-struct SharedComm(Mutex<Comm>);
+struct AlignedComm(Comm);
 
-const _: () = assert!(align_of::<SharedComm>() >= SLOTS);
+const _: () = assert!(align_of::<AlignedComm>() >= SLOTS);
 
 pub(super) extern "C" fn init(logger: Option<Logger>) -> Status {
     let mut declines = false;
@@ -94,7 +93,7 @@ pub(super) unsafe fn connect(
     unsafe {
         put(out, null_mut())?;
         let handle = handle.cast::<[u8; HANDLE_LEN]>().as_ref().ok_or_else(null_argument)?;
-        give(out, dials.connect(net()?, device as usize, handle)?.map(SharedComm::new))
+        give(out, dials.connect(net()?, device as usize, handle)?.map(AlignedComm))
     }
 }
 
@@ -103,7 +102,7 @@ pub(super) unsafe extern "C" fn accept(listening: Opaque, out: *mut Opaque) -> S
     status_of(|| unsafe {
         put(out, null_mut())?;
         let listening = listening.cast::<Listening>().as_mut().ok_or_else(null_argument)?;
-        give(out, listening.accept()?.map(SharedComm::new))
+        give(out, listening.accept()?.map(AlignedComm))
     })
 }
 
@@ -127,7 +126,7 @@ pub(super) unsafe extern "C" fn deregister(comm: Opaque, registration: Opaque) -
     // SAFETY: see the module's rule.
     status_of(|| unsafe {
         if let Some(memory) = take_back::<Range<usize>>(registration) {
-            comm_at(comm)?.lock().release(&memory);
+            comm_at(comm)?.release(&memory);
         }
         Ok(())
     })
@@ -137,7 +136,7 @@ pub(super) unsafe fn send(comm: Opaque, data: Opaque, len: usize, out: *mut Opaq
     // SAFETY: see the module's rule.
     unsafe {
         put(out, null_mut())?;
-        let slot = comm_at(comm)?.lock().send(&*buffer(data, len)?)?;
+        let slot = comm_at(comm)?.send(&*buffer(data, len)?)?;
         put(out, request(comm, slot))
     }
 }
@@ -156,7 +155,7 @@ pub(super) unsafe fn receive(
     unsafe {
         put(out, null_mut())?;
         let data = *data.as_ref().ok_or_else(null_argument)?;
-        let slot = comm_at(comm)?.lock().receive(&mut *buffer(data, len.min(MAX_MESSAGE_LEN))?)?;
+        let slot = comm_at(comm)?.receive(&mut *buffer(data, len.min(MAX_MESSAGE_LEN))?)?;
         put(out, request(comm, slot))
     }
 }
@@ -183,7 +182,7 @@ pub(super) unsafe extern "C" fn test(
     // SAFETY: see the module's rule.
     status_of(|| unsafe {
         put(done, 0)?;
-        if let Some(len) = comm_at(request.wrapping_byte_sub(slot))?.lock().test(slot)? {
+        if let Some(len) = comm_at(request.wrapping_byte_sub(slot))?.test(slot)? {
             put(done, 1)?;
             if !size.is_null() {
                 put(size, len as c_int)?;
@@ -195,7 +194,7 @@ pub(super) unsafe extern "C" fn test(
 
 pub(super) unsafe extern "C" fn close_comm(comm: Opaque) -> Status {
     // SAFETY: see the module's rule.
-    unsafe { close::<SharedComm>(comm) }
+    unsafe { close::<AlignedComm>(comm) }
 }
 
 /// Drops what [`give`] gave out as a `T`.
@@ -205,12 +204,6 @@ pub(super) unsafe extern "C" fn close<T>(pointer: Opaque) -> Status {
         drop(unsafe { take_back::<T>(pointer) });
         Ok(())
     })
-}
-
-impl SharedComm {
-    fn new(comm: Comm) -> Self {
-        Self(Mutex::new(comm))
-    }
 }
 
 fn net() -> Result<&'static Net> {
@@ -231,9 +224,9 @@ fn buffer(data: Opaque, len: usize) -> Result<*mut [u8]> {
     }
 }
 
-unsafe fn comm_at<'a>(pointer: Opaque) -> Result<&'a Mutex<Comm>> {
+unsafe fn comm_at<'a>(pointer: Opaque) -> Result<&'a Comm> {
     // SAFETY: see the module's rule.
-    unsafe { pointer.cast::<SharedComm>().as_ref() }.map(|comm| &comm.0).ok_or_else(null_argument)
+    unsafe { pointer.cast::<AlignedComm>().as_ref() }.map(|comm| &comm.0).ok_or_else(null_argument)
 }
 
 /// Writes an output.

@@ -81,7 +81,7 @@ impl Traffic {
         Self { rng, pattern: pattern.leak(), zeros: vec![0; LONGEST], free, sends, receives }
     }
 
-    fn run(&mut self, sender: &mut Comm, receiver: &mut Comm, mut messages: usize) {
+    fn run(&mut self, sender: &Comm, receiver: &Comm, mut messages: usize) {
         let step = || {
             while messages > 0
                 && self.sends.len() < 16
@@ -118,7 +118,7 @@ impl Traffic {
     }
 
     /// Runs until both ends have this many flows.
-    fn widen(&mut self, sender: &mut Comm, receiver: &mut Comm, flows: usize) {
+    fn widen(&mut self, sender: &Comm, receiver: &Comm, flows: usize) {
         let step = || {
             self.run(sender, receiver, 16);
             Ok(((sender.flows(), receiver.flows()) == (flows, flows)).then_some(()))
@@ -136,8 +136,8 @@ const WIDTHS: [(&str, usize); 3] = [
 ];
 
 fn widened(settings: &str, flows: usize, traffic: &mut Traffic) -> (Comm, Comm) {
-    let (mut sender, mut receiver) = pair(&format!("{settings} {SMALL_BUFFERS}"));
-    traffic.widen(&mut sender, &mut receiver, flows);
+    let (sender, receiver) = pair(&format!("{settings} {SMALL_BUFFERS}"));
+    traffic.widen(&sender, &receiver, flows);
     (sender, receiver)
 }
 
@@ -145,9 +145,9 @@ fn widened(settings: &str, flows: usize, traffic: &mut Traffic) -> (Comm, Comm) 
 fn messages_arrive_whole_with_nothing_allocated() {
     let mut traffic = Traffic::new();
     for (settings, flows) in WIDTHS {
-        let (mut sender, mut receiver) = widened(settings, flows, &mut traffic);
+        let (sender, receiver) = widened(settings, flows, &mut traffic);
         let before = allocations();
-        traffic.run(&mut sender, &mut receiver, 100);
+        traffic.run(&sender, &receiver, 100);
         assert_eq!(allocations(), before, "{settings}");
     }
 }
@@ -157,8 +157,8 @@ fn encrypted_messages_arrive_whole() {
     let mut traffic = Traffic::new();
     for (settings, flows) in WIDTHS {
         let settings = format!("{settings} RANKWIRE_ENCRYPT=1 {KEY}");
-        let (mut sender, mut receiver) = widened(&settings, flows, &mut traffic);
-        traffic.run(&mut sender, &mut receiver, 30);
+        let (sender, receiver) = widened(&settings, flows, &mut traffic);
+        traffic.run(&sender, &receiver, 30);
     }
 }
 
@@ -166,7 +166,7 @@ fn encrypted_messages_arrive_whole() {
 fn what_was_sent_before_a_close_arrives_and_then_the_close_is_named() {
     let mut traffic = Traffic::new();
     for (settings, flows) in WIDTHS {
-        let (mut sender, mut receiver) = widened(settings, flows, &mut traffic);
+        let (sender, receiver) = widened(settings, flows, &mut traffic);
         for message in traffic.pattern.chunks(1000).take(10) {
             let slot = sender.send(message).unwrap().unwrap();
             spin(|| sender.test(slot)).unwrap();
@@ -187,7 +187,7 @@ fn what_was_sent_before_a_close_arrives_and_then_the_close_is_named() {
 fn a_sender_whose_receiver_has_gone_is_told() {
     let mut traffic = Traffic::new();
     for (settings, flows) in WIDTHS {
-        let (mut sender, _) = widened(settings, flows, &mut traffic);
+        let (sender, _) = widened(settings, flows, &mut traffic);
         let error = spin(|| {
             let slot = sender.send(traffic.pattern)?.unwrap();
             spin(|| sender.test(slot)).map(|_| None::<()>)
@@ -198,7 +198,7 @@ fn a_sender_whose_receiver_has_gone_is_told() {
 
 #[test]
 fn a_message_that_is_too_long_leaves_its_buffer_alone_and_fails_the_comm() {
-    let (mut sender, mut receiver) = pair("");
+    let (sender, receiver) = pair("");
     let mut buffer = Buffer::new(4);
     let slot = receiver.receive(buffer.lend()).unwrap().unwrap();
     sender.send(b"12345").unwrap();
@@ -210,7 +210,7 @@ fn a_message_that_is_too_long_leaves_its_buffer_alone_and_fails_the_comm() {
 #[test]
 fn memory_that_is_deregistered_is_never_filled() {
     let (settings, flows) = WIDTHS[2];
-    let (_sender, mut receiver) = widened(settings, flows, &mut Traffic::new());
+    let (_sender, receiver) = widened(settings, flows, &mut Traffic::new());
     let (mut posted, other) = (Buffer::new(100), Buffer::new(100));
     let slot = receiver.receive(posted.lend()).unwrap().unwrap();
     receiver.release(&other.addresses());
@@ -226,12 +226,12 @@ fn comms_that_share_a_listener_do_not_mix() {
     // Nobody accepts yet, and the connects come in the other order.
     let mut senders = Vec::new();
     for (number, (_, handle)) in listens.iter().enumerate().rev() {
-        let mut sender = spin(|| dials.connect(&net, 0, handle)).unwrap();
+        let sender = spin(|| dials.connect(&net, 0, handle)).unwrap();
         sender.send(&[0; 20][..number]).unwrap();
         senders.push(sender);
     }
     for (number, (mut listening, _)) in listens.into_iter().enumerate() {
-        let mut receiver = spin(|| listening.accept()).unwrap();
+        let receiver = spin(|| listening.accept()).unwrap();
         let slot = receiver.receive(Buffer::new(20).lend()).unwrap().unwrap();
         assert_eq!(spin(|| receiver.test(slot)), Ok(number));
     }

@@ -12,7 +12,7 @@ use rankwire_socket::thread::{self, JoinHandle};
 use rankwire_socket::{Events, Poller, Waker};
 
 use super::set::FlowSet;
-use super::{Flow, Shared};
+use super::{Check, Flow, Shared};
 use crate::stream::MAX_FLOWS;
 use crate::sys::without_panic;
 
@@ -27,8 +27,7 @@ pub(super) struct Helper<F: Flow> {
 #[derive(Debug)]
 struct Orders<F> {
     new_flows: ArrayQueue<F>,
-    /// To check the links, for a request that has waited since this time.
-    check: ArrayQueue<Instant>,
+    check: ArrayQueue<Check>,
     stop: AtomicBool,
     is_asleep: AtomicBool,
 }
@@ -59,8 +58,8 @@ impl<F: Flow> Helper<F> {
         self.waker.wake();
     }
 
-    pub(super) fn check_links(&self, waiting_since: Instant) {
-        self.orders.check.force_push(waiting_since);
+    pub(super) fn check_links(&self, check: Check) {
+        self.orders.check.force_push(check);
         self.waker.wake();
     }
 
@@ -90,8 +89,8 @@ fn drive<F: Flow>(flows: &mut FlowSet<F>, orders: &Orders<F>, poller: &Poller) -
         while let Some(flow) = orders.new_flows.pop() {
             flows.add(flow);
         }
-        if let Some(waiting_since) = orders.check.pop() {
-            flows.check_links(Instant::now(), waiting_since)?;
+        if let Some(check) = orders.check.pop() {
+            flows.check_links(check, Instant::now())?;
         }
         if flows.advance(None)? > 0 {
             continue;

@@ -56,6 +56,7 @@ pub(super) struct Flows<F: Flow> {
     /// How many flows were added after the first, by which they are dealt out to the helpers.
     added: usize,
     peer: Party,
+    opened: Instant,
     wait: Option<Wait>,
 }
 
@@ -65,6 +66,21 @@ struct Shared<F: Flow> {
     open: AtomicUsize,
     /// The first error on a helper thread.
     failure: OnceLock<Error>,
+}
+
+impl<F: Flow> Shared<F> {
+    fn helpers_are_well(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+}
+
+/// Which links to look at. An outage that nothing waits on may heal, so it is no failure.
+#[derive(Clone, Copy, Debug)]
+enum Check {
+    /// All, for a request that has been waiting.
+    Awaited { since: Instant },
+    /// Those with bytes that the peer has not acknowledged.
+    Undelivered { opened: Instant },
 }
 
 #[derive(Debug)]
@@ -80,7 +96,16 @@ impl<F: Flow> Flows<F> {
         let shared = Arc::new(Shared { work, open: 1.into(), failure: OnceLock::new() });
         let mut own = FlowSet::new(shared.clone());
         own.add(first);
-        Self { helpers: Vec::new(), own, shared, threads, added: 0, peer, wait: None }
+        Self {
+            helpers: Vec::new(),
+            own,
+            shared,
+            threads,
+            added: 0,
+            peer,
+            opened: Instant::now(),
+            wait: None,
+        }
     }
 
     pub(super) fn add(&mut self, flow: F) {
@@ -119,10 +144,8 @@ impl<F: Flow> Flows<F> {
 
     /// Gives each of the caller's flows that is ready one turn, and says how many bytes they moved.
     pub(super) fn advance(&mut self) -> Result<usize> {
-        match self.shared.failure.get() {
-            Some(error) => Err(error.clone()),
-            None => self.own.advance(None),
-        }
+        self.shared.helpers_are_well()?;
+        self.own.advance(None)
     }
 
     /// Tells the helpers that there is new work.
@@ -137,10 +160,21 @@ impl<F: Flow> Flows<F> {
             return Ok(());
         }
         wait.next_check = now + CHECK_INTERVAL;
+        let check = Check::Awaited { since: wait.since };
+        self.check_links(check, now)
+    }
+
+    /// Fails if a link has been lost with bytes still to deliver.
+    pub(super) fn check_delivery(&mut self, now: Instant) -> Result<()> {
+        self.check_links(Check::Undelivered { opened: self.opened }, now)
+    }
+
+    fn check_links(&mut self, check: Check, now: Instant) -> Result<()> {
+        self.shared.helpers_are_well()?;
         for helper in &self.helpers {
-            helper.check_links(wait.since);
+            helper.check_links(check);
         }
-        self.own.check_links(now, wait.since)
+        self.own.check_links(check, now)
     }
 
     /// Notes that a request is done.

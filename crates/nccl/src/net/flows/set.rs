@@ -7,12 +7,14 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use nix::errno::Errno;
+use nix::libc::linger;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{setsockopt, sockopt};
 use rankwire_proto::error::Party;
 use rankwire_proto::{Error, Result};
 use rankwire_socket::{Connection, os_error};
 
-use super::{Flow, Need, Shared};
+use super::{Check, Flow, Need, Shared};
 use crate::stream::MAX_FLOWS;
 
 /// How long a helper sleeps while one of its flows waits for something that wakes nobody.
@@ -72,9 +74,19 @@ impl<F: Flow> FlowSet<F> {
         Ok(moved)
     }
 
-    pub(super) fn check_links(&mut self, now: Instant, waiting_since: Instant) -> Result<()> {
+    pub(super) fn check_links(&mut self, check: Check, now: Instant) -> Result<()> {
         for connection in self.flows.iter_mut().map(F::connection_mut) {
-            connection.check_link(now, waiting_since).map_err(|error| locate(error, connection))?;
+            let waiting_since = match check {
+                Check::Awaited { since } => since,
+                Check::Undelivered { opened } if connection.unsent() > 0 => opened,
+                Check::Undelivered { .. } => continue,
+            };
+            if let Err(error) = connection.check_link(now, waiting_since) {
+                // An orderly close would wait behind the lost bytes. A reset may still get through.
+                let _ =
+                    setsockopt(connection, sockopt::Linger, &linger { l_onoff: 1, l_linger: 0 });
+                return Err(locate(error, connection));
+            }
         }
         Ok(())
     }
