@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rankwire_proto::Cause;
 use rankwire_tests::sim::{Fault, Scenario, pattern};
 
-use crate::{SECOND, blocks, failure, seeds};
+use crate::{MS, SECOND, blocks, failure, seeds};
 
 /// The sender's host is cut off the moment that its close returns, so nothing can be delivered later.
 #[test]
@@ -103,6 +103,61 @@ fn a_failed_group_that_has_delivered_everything_closes_cleanly() {
                 world.close().await
             },
         );
+        run.assert_ok();
+    }
+}
+
+/// The two share no group with the rank that sees the death, so only the tree's answer tells of it.
+#[test]
+fn a_close_fails_if_its_receiver_was_killed_before_the_first_dial() {
+    let run = Scenario::calm(0..3).with_fault(SECOND, Fault::Kill(2, 0)).run(async |world| {
+        let pair = world.split((world.rank() > 0).then_some(0), 0).await?;
+        if world.rank() == 0 {
+            world.node().abort(world.id, "the pair goes on alone");
+        }
+        world.sleep(2 * SECOND).await;
+        let Some(pair) = pair else {
+            world.sleep(SECOND).await;
+            return Ok(());
+        };
+        pair.send(1, 0, vec![7]).await?;
+        let error = pair.close().await.expect_err("the message has not arrived");
+        assert!(error.to_string().contains("rank 2 has not taken"), "{error}");
+        Ok(())
+    });
+    run.assert_ok();
+}
+
+/// Bursts that use up their credit, so that even empty messages are offered and must be fetched.
+#[test]
+fn a_close_that_succeeds_has_handed_over_every_message_of_a_burst() {
+    for seed in seeds(100) {
+        let mut rng = Rng::with_seed(seed);
+        let sizes = [0, 0, 1, 1_000, 1_100, 130_000, 130_000, 140_000];
+        let lens: Vec<usize> =
+            (0..rng.u8(1..80)).map(|_| sizes[rng.usize(..sizes.len())]).collect();
+        let (to, head_start) = (rng.u32(1..4), rng.u32(..3_000) * MS / 1_000);
+        let (taken_early, has_closed) = (rng.usize(..lens.len()), Cell::new(false));
+        let run = Scenario::new(seed, blocks(2, 2)).run(async |world| {
+            let part = world.split(Some(0), 0).await?.unwrap();
+            if world.rank() == 0 {
+                for (number, &len) in (0..).zip(&lens) {
+                    part.send(to, 0, pattern([number; 3], len)).await?;
+                }
+                part.close().await?;
+                has_closed.set(true);
+            } else if world.rank() == to {
+                world.sleep(head_start).await;
+                for (number, &len) in (0..).zip(&lens) {
+                    if number == taken_early as u64 {
+                        world.sleep(5 * SECOND).await;
+                        assert!(has_closed.get());
+                    }
+                    assert!(part.receive(Some(0), 0).await?.1 == pattern([number; 3], len));
+                }
+            }
+            Ok(())
+        });
         run.assert_ok();
     }
 }

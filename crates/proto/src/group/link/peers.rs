@@ -6,10 +6,10 @@
 use std::time::Instant;
 
 use super::{Link, Role, State};
+use crate::Error;
 use crate::group::mail::Credit;
 use crate::group::wire::Control;
 use crate::group::{Action, Answer, LinkId, Node, PeerId, Target};
-use crate::{Cause, Error};
 
 #[derive(Default)]
 pub(in crate::group) struct Peer {
@@ -174,9 +174,9 @@ impl Node {
         if target == self.me.id.rank {
             return self.links.act(Action::Asked(Some(origin)));
         }
-        // A rank that is only out of our reach has not left, and the asker's own dial says more.
-        let gone = self.peers.get(&target).and_then(|peer| peer.gone.as_ref());
-        if gone.is_some_and(|why| why.cause == Cause::PeerExited) {
+        // The asker takes `Left` to mean that the rank wants nothing more, so that a close may
+        // succeed. Of a rank that has died or is out of our reach, the asker's own dial says more.
+        if self.peers.get(&target).is_some_and(|peer| peer.said_goodbye) {
             return self.route_answer(origin, target, Answer::Left);
         }
         match self.tree_link_toward(target) {
