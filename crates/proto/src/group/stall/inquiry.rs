@@ -93,6 +93,11 @@ impl Inquiries {
         }
     }
 
+    fn recent_holdup(&self, now: Instant) -> Option<Error> {
+        let (at, holdup) = self.holdup.as_deref()?;
+        (now < *at + ANSWER).then(|| holdup.clone())
+    }
+
     /// Opens an inquiry. Returns the questions that have not been put lately.
     fn open(&mut self, inquiry: Inquiry, now: Instant) -> Vec<(u32, Question)> {
         let Inquiry { asker, needs, mut blame } = inquiry;
@@ -297,11 +302,9 @@ impl Node {
     fn explain_self(&self, inquiry: &mut Inquiry, depth: u8) {
         let Some(request) = self.requests.oldest_blocking() else {
             // Deadlines come together, so our own wait may have run out just now.
-            match self.inquiries.holdup.as_deref() {
-                Some((at, holdup)) if self.now < *at + ANSWER => {
-                    inquiry.blame.trouble = Some(holdup.clone())
-                }
-                _ => inquiry.blame.idle.insert(self.me.id.rank),
+            match self.inquiries.recent_holdup(self.now) {
+                Some(holdup) => inquiry.blame.trouble = Some(holdup),
+                None => inquiry.blame.idle.insert(self.me.id.rank),
             }
             return;
         };
@@ -325,9 +328,14 @@ impl Node {
     }
 
     fn conclude_inquiries(&mut self) {
-        while let Some((asker, blame)) = self.inquiries.finished.pop() {
+        while let Some((asker, mut blame)) = self.inquiries.finished.pop() {
             let (id, purpose) = match asker {
                 Asker::Peer(peer, question) => {
+                    // Our own call may have timed out while we asked, and its ranks then blame
+                    // nobody. Without its error, the peer would take us for part of a deadlock.
+                    if blame.waiting.contains(self.me.id.rank) && !blame.has_culprit() {
+                        blame.trouble = self.inquiries.recent_holdup(self.now);
+                    }
                     self.tell(peer, &Control::Reply(question, Box::new(blame)));
                     continue;
                 }

@@ -244,6 +244,11 @@ impl Control {
 }
 
 impl Blame {
+    /// Whether the chain of waits has been followed to something that explains it.
+    pub(in crate::group) fn has_culprit(&self) -> bool {
+        !self.idle.is_empty() || !self.silent.is_empty() || self.trouble.is_some()
+    }
+
     pub(in crate::group) fn merge(&mut self, other: Blame) {
         self.idle.merge(&other.idle);
         self.silent.merge(&other.silent);
