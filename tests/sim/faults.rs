@@ -1,12 +1,13 @@
 //! Whatever goes wrong, and whenever, every rank ends with the right bytes or a true cause.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
+use fastrand::Rng;
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::Collective;
 use rankwire_proto::{Cause, Result};
-use rankwire_tests::sim::{Ending, Fault, Group, Scenario, Step, Trial};
+use rankwire_tests::sim::{Ending, Excuse, Fault, Group, Run, Scenario, Step, Trial, Verdict};
 
 use crate::{MS, SECOND, assert_all_fail, blocks, failure, seeds};
 
@@ -37,27 +38,74 @@ fn assert_true_variant(seed: u64, network: u64, faults: &[(Duration, Fault)]) {
     assert_eq!(trial.judge(&run), None, "{run}");
 }
 
+/// How many of 10,000 runs may need each excuse: a little over what docs/testing.md has measured.
+fn ceiling(excuse: Excuse) -> u64 {
+    match excuse {
+        Excuse::OtherSide => 1250,
+        Excuse::Reset => 125,
+        Excuse::OwnError => 75,
+        Excuse::SparedSubgroup => 35,
+        Excuse::FullSocket | Excuse::TreeGap | Excuse::TreeBlocked => 5,
+        Excuse::Latecomer => 40,
+        Excuse::SecondClaimant => 160,
+        Excuse::BehindFault => 130,
+        Excuse::JoinedApart => 115,
+        Excuse::UnknownSender => 50,
+    }
+}
+
+/// Runs a trial, and prints it if an error is untrue. Returns the verdicts that it got.
+fn judge_aloud(trial: &Trial) -> (Run, BTreeSet<Verdict>) {
+    let run = trial.run();
+    let verdicts = trial.verdicts(&run);
+    if let Some((process, verdict)) = verdicts.iter().find(|(_, verdict)| verdict.is_untrue()) {
+        eprintln!("process {process} is {verdict:?} in {trial:?}: {run}");
+    }
+    (run, verdicts.into_iter().map(|(_, verdict)| verdict).collect())
+}
+
+/// The trials that the `faults` fuzzer makes, with no coverage to guide them.
+#[test]
+fn the_same_faults_on_other_networks_and_at_other_moments() {
+    let is_untrue = |&seed: &u64| {
+        let mut rng = Rng::with_seed(seed);
+        let moments = [rng.u16(..), rng.u16(..)].map(Some);
+        let trial = Trial::variant(rng.u32(..), rng.u16(..), moments);
+        judge_aloud(&trial).1.iter().any(Verdict::is_untrue)
+    };
+    let untrue: Vec<u64> = seeds(1000).filter(is_untrue).collect();
+    assert!(untrue.is_empty(), "these seeds end with an untrue cause: {untrue:?}");
+}
+
 #[test]
 fn one_or_two_faults_at_random_moments() {
     let all = seeds(10_000);
+    let count = all.end - all.start;
     let mut untrue = Vec::new();
     let mut seen = HashMap::<_, u32>::new();
-    for seed in all.clone() {
-        let trial = Trial::new(seed);
-        let run = trial.run();
-        if let Some(process) = trial.judge(&run) {
-            let Trial { scenario, slips, .. } = &trial;
-            eprintln!(
-                "process {process} errs untruly after {:?} {slips:?}: {run}",
-                scenario.faults
-            );
+    let mut runs_with = BTreeMap::<_, u64>::new();
+    for seed in all {
+        let (run, verdicts) = judge_aloud(&Trial::new(seed));
+        if verdicts.iter().any(Verdict::is_untrue) {
             untrue.push(seed);
+        }
+        for verdict in verdicts {
+            *runs_with.entry(verdict).or_default() += 1;
         }
         if let Some(error) = run.survivors().find_map(|(_, ending)| ending.error.as_ref()) {
             *seen.entry((error.cause, error.phase)).or_default() += 1;
         }
     }
+    println!("runs with each verdict, of {count}: {runs_with:?}");
     assert!(untrue.is_empty(), "these seeds end with an untrue cause: {untrue:?}");
+    if count < 10_000 {
+        return;
+    }
+    for (verdict, runs) in runs_with {
+        if let Verdict::Excused(excuse) = verdict {
+            assert!(runs * 10_000 <= ceiling(excuse) * count, "{runs} runs need {excuse:?}");
+        }
+    }
     // The faults must land everywhere, or the runs prove little.
     let (join, call, dial) = (Some(Phase::Join), Some(Phase::Call), Some(Phase::Dial));
     let expected: [(Cause, &[_]); _] = [
@@ -72,7 +120,7 @@ fn one_or_two_faults_at_random_moments() {
         (Cause::LinkLost, &[dial]),
         (Cause::NoAnswer, &[dial]),
     ];
-    for (cause, phases) in expected.into_iter().filter(|_| all.end - all.start >= 10_000) {
+    for (cause, phases) in expected {
         let often = |phase: &Option<Phase>| seen.get(&(cause, *phase)) >= Some(&20);
         assert!(phases.iter().all(often), "{cause} is rare in {seen:?}");
     }
@@ -178,16 +226,6 @@ fn an_outage_that_has_healed_is_not_blamed_for_a_stopped_parent() {
 #[test]
 fn a_tree_that_is_blocked_for_good_brings_no_cause() {
     assert_true_causes(&[2_548_380, 2_989_000]);
-}
-
-#[test]
-fn the_judge_rejects_an_error_that_names_a_healthy_rank() {
-    let scenario = Scenario::calm(blocks(2, 2)).with_fault(50 * MS, Fault::Kill(3, 0));
-    let mut run = scenario.run(keep_calling);
-    let trial = Trial { scenario, slips: Vec::new(), nranks: 4, ..Trial::new(0) };
-    assert_eq!(trial.judge(&run), None);
-    run.endings[1].error.as_mut().unwrap().ranks = [2].into_iter().collect();
-    assert_eq!(trial.judge(&run), Some(1));
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod closing;
 mod collectives;
 mod faults;
 mod join;
+mod judge;
 mod limits;
 mod messages;
 mod recovery;

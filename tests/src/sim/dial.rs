@@ -45,7 +45,8 @@ impl Dial {
 impl Driver<'_, '_> {
     pub(super) fn hold_election(&mut self) {
         let name = Address::Name(self.job.scenario.launches[self.index].host);
-        if self.network.listener(name).is_some() {
+        self.process.ending.parent = self.network.listener(name);
+        if self.process.ending.parent.is_some() {
             return self.add_dial(None, name);
         }
         self.network.set_listener(name, Some(self.index));
@@ -61,6 +62,11 @@ impl Driver<'_, '_> {
                 Address::Process(contact.pid as usize % self.job.scenario.launches.len())
             }
         };
+        if let Address::Process(peer) = address
+            && self.with_node(|node| node.is_joining())
+        {
+            self.process.ending.parent = Some(peer);
+        }
         self.add_dial(Some(link), address);
     }
 
@@ -81,6 +87,7 @@ impl Driver<'_, '_> {
 
     /// Drops a link, or the dial that was to become it.
     pub(super) fn close_link(&mut self, link: LinkId) {
+        self.process.troubled.remove(&link);
         let dial = self.process.dials.extract_if(.., |dial| dial.link == Some(link)).next();
         let open = self.process.links.get_mut(link.0).and_then(Option::take);
         open.or(dial.and_then(|dial| dial.socket)).into_iter().for_each(|id| self.close_socket(id));
@@ -181,6 +188,7 @@ impl Driver<'_, '_> {
         assert_eq!(process.links[link.0].replace(id), None, "a link's id is free");
         process.sockets.insert(id, Stage::Open(link));
         process.ending.connections += 1;
+        process.ending.linked.push(self.network.peer(id));
     }
 
     /// A socket has ended before its handshake did.

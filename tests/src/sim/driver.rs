@@ -19,6 +19,7 @@ const BATCH: usize = 256;
 const MAX_WRITE: usize = 256 << 10;
 /// A link that is silent for this long is reported.
 const SILENCE: Duration = Duration::from_secs(2);
+const RECHECK: Duration = Duration::from_secs(1);
 
 pub(super) struct Driver<'t, 'a> {
     pub job: &'t Job<'a>,
@@ -48,6 +49,7 @@ impl Driver<'_, '_> {
         if self.process.inbox.is_empty() && self.process.rank().is_some() {
             self.set_time();
             self.tend_dials();
+            self.recheck_links();
             self.with_node(Node::handle_timeout);
         }
         self.flush();
@@ -75,8 +77,9 @@ impl Driver<'_, '_> {
     fn set_timer(&mut self) {
         let node = self.process.rank().and_then(|rank| rank.node.borrow().poll_timeout());
         let dials = self.process.dials.iter().map(Dial::deadline);
+        let checks = dials.chain(self.process.troubled.values().copied());
         let next =
-            dials.chain(node.map(|at| at - self.job.epoch)).chain(self.life_deadline()).min();
+            checks.chain(node.map(|at| at - self.job.epoch)).chain(self.life_deadline()).min();
         if let Some(next) = next.map(|next| next.max(self.now + Duration::from_nanos(1)))
             && self.process.timer.is_none_or(|set| next < set)
         {
@@ -177,7 +180,22 @@ impl Driver<'_, '_> {
         if silent >= self.job.scenario.link_timeout {
             self.end(link, lost);
         } else {
+            if lost.is_some() {
+                self.process.troubled.insert(link, self.now + RECHECK);
+            }
             self.with_node(|node| node.handle_trouble(link, lost));
+        }
+    }
+
+    /// Like the engine, goes on checking a silent link until it heals, though no call waits on it.
+    fn recheck_links(&mut self) {
+        let due = self.process.troubled.extract_if(.., |_, at| *at <= self.now);
+        for (link, _) in due.collect::<Vec<_>>() {
+            if self.process.links[link.0].and_then(|id| self.network.cut_at(id)).is_some() {
+                self.process.troubled.insert(link, self.now + RECHECK);
+            } else {
+                self.with_node(|node| node.handle_trouble(link, None));
+            }
         }
     }
 

@@ -27,7 +27,9 @@ pub(super) struct Shared {
     /// When the program wants to run again, whether or not a request ends.
     pub alarm: Cell<Option<Duration>>,
     /// The group that the program last used.
-    pub last_used: Cell<GroupId>,
+    pub last_used: Cell<Option<(GroupId, Arc<Members>)>>,
+    /// For [`Ending::lacked`](super::Ending::lacked).
+    pub lacked: Cell<Vec<u32>>,
 }
 
 struct Loan(Vec<u8>);
@@ -55,7 +57,7 @@ impl Group {
 
     /// The state machine, for any call that has no method here. Let go of it before an `await`.
     pub fn node(&self) -> RefMut<'_, Node> {
-        self.shared.last_used.set(self.id);
+        self.shared.last_used.set(Some((self.id, self.members.clone())));
         self.shared.node.borrow_mut()
     }
 

@@ -15,6 +15,7 @@
 
 mod dial;
 mod driver;
+mod facts;
 mod group;
 mod network;
 mod process;
@@ -23,6 +24,7 @@ mod scenario;
 mod script;
 mod trial;
 mod truth;
+mod verdict;
 mod world;
 
 pub use self::group::{Group, lend};
@@ -30,6 +32,7 @@ pub use self::run::{Ending, Run};
 pub use self::scenario::{Costs, Fault, Launch, Pipes, Root, Scenario};
 pub use self::script::{Script, Step, pattern};
 pub use self::trial::{Slip, Trial};
+pub use self::verdict::{Excuse, Flaw, Verdict};
 
 /// The seeds of a property test, unless `SEEDS=7` or `SEEDS=0..1000000` names others.
 pub fn seeds(count: u64) -> std::ops::Range<u64> {

@@ -1,6 +1,6 @@
 //! A simulated process, from `init` to its exit. The root counts as one.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
 use std::rc::Rc;
@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use rankwire_proto::group::{
-    Contact, GroupId, Machine, Matchmaker, Node, PeerId, RequestId, Setup,
+    Contact, GroupId, LinkId, Machine, Matchmaker, Node, PeerId, RequestId, Setup,
 };
 use rankwire_proto::{Error, Result};
 
@@ -33,6 +33,8 @@ pub(super) struct Process<'a> {
     /// By `LinkId`.
     pub links: Vec<Option<SocketId>>,
     pub dials: Vec<Dial>,
+    /// The links that were last found silent, each with when it is checked again.
+    pub troubled: BTreeMap<LinkId, Duration>,
     pub busy_until: Duration,
     pub timer: Option<Duration>,
     pub turn_due: bool,
@@ -73,6 +75,7 @@ impl Process<'_> {
             sockets: BTreeMap::new(),
             links: Vec::new(),
             dials: Vec::new(),
+            troubled: BTreeMap::new(),
             busy_until: Duration::ZERO,
             timer: None,
             // Its start.
@@ -130,6 +133,7 @@ impl Job<'_> {
 impl Driver<'_, '_> {
     pub(super) fn start(&mut self) {
         let scenario = self.job.scenario;
+        self.process.ending.started_at = Some(self.now);
         let Some(launch) = scenario.launches.get(self.index) else {
             let matchmaker = Matchmaker::new(scenario.root == Root::InRankZero);
             self.process.brain = Some(Brain::Root(Rc::new(matchmaker.into())));
@@ -146,8 +150,8 @@ impl Driver<'_, '_> {
             Ok(started) => started,
             Err(error) => return self.finish(Err(error)),
         };
-        let (alarm, last_used) = (Cell::new(None), Cell::new(GroupId::WORLD));
-        let shared = Shared { node: node.into(), now: self.now.into(), alarm, last_used };
+        let (alarm, last_used, lacked) = Default::default();
+        let shared = Shared { node: node.into(), now: self.now.into(), alarm, last_used, lacked };
         self.process.brain = Some(Brain::Rank(Rc::new(shared)));
         self.process.life = Life::Joining(join);
         self.network.set_listener(Address::Process(self.index), Some(self.index));
@@ -242,8 +246,13 @@ impl Driver<'_, '_> {
             self.note_error(error);
         }
         if let Some(rank) = self.process.rank().cloned() {
-            self.process.ending.in_subgroup = rank.last_used.get() != GroupId::WORLD;
-            self.process.ending.world_failed = rank.node.borrow().failure(GroupId::WORLD).is_some();
+            let ending = &mut self.process.ending;
+            ending.lacked = rank.lacked.take();
+            ending.world_failed = rank.node.borrow().failure(GroupId::WORLD).is_some();
+            if let (Some((group, members)), Some(_)) = (rank.last_used.take(), &ending.error) {
+                ending.last_group = (0..members.size()).map(|it| members.world_rank(it)).collect();
+                ending.in_subgroup = group != GroupId::WORLD;
+            }
         }
         match (self.process.rank(), &self.process.life) {
             (Some(_), Life::Running(_)) if exits => {
@@ -253,6 +262,7 @@ impl Driver<'_, '_> {
             }
             (Some(rank), Life::Running(_)) => {
                 let request = rank.node.borrow_mut().leave();
+                self.process.ending.closed = true;
                 self.process.life = Life::Leaving(request);
             }
             (Some(_), _) => self.go(),
@@ -291,12 +301,9 @@ impl Driver<'_, '_> {
 
     fn exit(&mut self) {
         self.addresses().for_each(|address| self.stop_listening(address));
-        let blocked = self.process.open_sockets().any(|id| self.network.is_blocked(id));
-        let greeted =
-            self.process.sockets.iter().filter(|(_, s)| matches!(s, Stage::Answering(..)));
-        self.process.ending.unproven = greeted.map(|(&id, _)| self.network.peer(id)).collect();
-        let ending =
-            Ending { gone_at: Some(self.now), lost_output: blocked, ..self.process.ending.clone() };
+        let blocked = self.process.open_sockets().filter(|&id| self.network.is_blocked(id));
+        let unflushed = blocked.map(|id| self.network.peer(id)).collect();
+        let ending = Ending { gone_at: Some(self.now), unflushed, ..self.process.ending.clone() };
         let old =
             std::mem::replace(self.process, Process { life: Life::Gone, ending, ..Process::new() });
         let unaccepted = old.inbox.into_iter().map(|(id, _)| id);

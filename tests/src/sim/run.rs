@@ -12,8 +12,8 @@ pub struct Run {
     pub seed: u64,
     /// One for each launch.
     pub endings: Vec<Ending>,
-    /// When the root went away, if it did.
-    pub root_gone_at: Option<Duration>,
+    /// What became of the root.
+    pub root: Ending,
     /// The processes at the two ends of each connection that a fault reset. The root is one past
     /// the last launch.
     pub resets: Vec<[usize; 2]>,
@@ -24,6 +24,8 @@ pub struct Run {
 /// What became of one process.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ending {
+    /// When it began to listen.
+    pub started_at: Option<Duration>,
     /// When its `init` succeeded.
     pub joined_at: Option<Duration>,
     /// When its `init` failed, or its program ended.
@@ -34,18 +36,26 @@ pub struct Ending {
     pub error: Option<Error>,
     /// When it got that error.
     pub failed_at: Option<Duration>,
-    /// Its program's last call was on a subgroup.
+    /// The ranks of the group that its program last used, if that failed.
+    pub last_group: Vec<u32>,
+    /// That was a subgroup.
     pub in_subgroup: bool,
     /// The group of all ranks had failed when it finished.
     pub world_failed: bool,
+    /// It began to close its groups, and did not just exit.
+    pub closed: bool,
     /// It knew of that failure while it was still in the tree.
     pub could_tell: bool,
-    /// The processes whose hello it had answered, and whose proof it never read.
-    pub unproven: Vec<usize>,
+    /// The process that it last turned to in the join, which is above it in the tree.
+    pub parent: Option<usize>,
+    /// The process at the other end of each connection whose handshake it finished.
+    pub linked: Vec<usize>,
+    /// The ranks whose messages it still lacked when a receive from anyone failed.
+    pub lacked: Vec<u32>,
     /// A fault killed it, or stopped it for good.
     pub struck: bool,
-    /// It went with output that a full socket had not taken.
-    pub lost_output: bool,
+    /// The processes for which it had output when it went, that a full socket had not taken.
+    pub unflushed: Vec<usize>,
     /// How many links to ranks of other hosts it held when it joined.
     pub remote_links: usize,
     /// How many connections it dialled or accepted in all.
@@ -69,11 +79,12 @@ impl Run {
 
 impl fmt::Display for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "seed {}, root gone at {:?}", self.seed, self.root_gone_at)?;
+        writeln!(f, "seed {}, root gone at {:?}", self.seed, self.root.gone_at)?;
         for (process, ending) in self.endings.iter().enumerate() {
-            let Ending { joined_at, finished_at, gone_at, .. } = ending;
+            let Ending { parent, joined_at, finished_at, gone_at, .. } = ending;
             let struck = if ending.struck { ", struck" } else { "" };
-            write!(f, "process {process}: joined {joined_at:?}, finished {finished_at:?}")?;
+            write!(f, "process {process}, under {parent:?}: ")?;
+            write!(f, "joined {joined_at:?}, finished {finished_at:?}")?;
             writeln!(f, ", gone {gone_at:?}{struck}")?;
             if let Some(error) = &ending.error {
                 writeln!(f, "    {} [{}] {:?}", error.summary, error.cause, error.evidence.notes)?;

@@ -128,7 +128,11 @@ impl Step {
                 group.send(root % size, tag, data(me, 0, len)).await?;
                 let mut heard = vec![false; size as usize];
                 for _ in (0..size).filter(|_| me == root % size) {
-                    let (from, got) = group.receive(None, tag).await?;
+                    let (from, got) = group.receive(None, tag).await.inspect_err(|_| {
+                        let lacked = (0..size).filter(|&rank| !heard[rank as usize]);
+                        let lacked = lacked.map(|rank| group.members.world_rank(rank));
+                        group.shared.lacked.set(lacked.collect());
+                    })?;
                     let again = std::mem::replace(&mut heard[from as usize], true);
                     assert!(!again && got == data(from, 0, len), "wrong bytes from {self:?}");
                 }

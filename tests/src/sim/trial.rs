@@ -48,6 +48,22 @@ impl Trial {
         trial
     }
 
+    /// The trial of `seed` on another network. Each fault with one of `moments` is moved to it.
+    pub fn variant(seed: u32, network: u16, moments: [Option<u16>; 2]) -> Self {
+        let mut trial = Self::new(seed.into());
+        trial.scenario.seed ^= u64::from(network) << 32;
+        for ((at, fault), moment) in trial.scenario.faults.iter_mut().zip(moments) {
+            match (fault, moment) {
+                (Fault::Kill(_, writes @ 1..), Some(moment)) => {
+                    *writes = usize::from(moment % 64) + 1;
+                }
+                (_, Some(moment)) => *at = Duration::from_nanos(u64::from(moment) * 200),
+                (_, None) => {}
+            }
+        }
+        trial
+    }
+
     /// Runs the job. Panics on a hang or a wrong byte.
     pub fn run(&self) -> Run {
         self.scenario.run(async |world| self.play(&world).await)

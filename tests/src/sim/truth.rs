@@ -1,232 +1,269 @@
-//! Judges errors against what really went wrong, which only the simulator knows.
+//! Judges errors against what really went wrong.
+//!
+//! No rule reads an error's wording, and each looks only at the ranks that the error concerns and
+//! at the path between them.
 
-use rankwire_proto::error::{Party, Phase};
+use std::time::Duration;
+
+use rankwire_proto::error::Phase;
 use rankwire_proto::{Cause, Error};
 
-use super::{Ending, Fault, Launch, Root, Run, Slip, Trial};
+use super::Verdict::{Excused, True, Untrue};
+use super::facts::Facts;
+use super::{Ending, Excuse, Fault, Flaw, Run, Slip, Trial, Verdict};
 
-struct Truth<'a> {
-    trial: &'a Trial,
-    run: &'a Run,
-    launches: &'a [Launch],
+/// One process's error.
+struct Case<'a> {
+    facts: &'a Facts<'a>,
+    error: &'a Error,
+    /// The ending of the process that got the error.
+    report: &'a Ending,
+    /// The process that made the error.
+    witness: usize,
+    at: Duration,
 }
 
 impl Trial {
-    /// The first surviving process whose error is untrue: it has no fault behind it, names a rank
-    /// that is not at fault, or is the echo of an earlier failure.
+    /// The first surviving process whose error is untrue.
     pub fn judge(&self, run: &Run) -> Option<usize> {
-        let truth = Truth { trial: self, run, launches: &self.scenario.launches };
-        let untrue = |(index, ending): &(usize, &Ending)| {
-            ending.error.as_ref().is_some_and(|e| !truth.holds(e, *index))
-        };
-        run.survivors().find(untrue).map(|(index, _)| index)
+        let mut verdicts = self.verdicts(run).into_iter();
+        verdicts.find(|(_, verdict)| verdict.is_untrue()).map(|(process, _)| process)
+    }
+
+    /// Each surviving process that has an error, with the verdict on it.
+    pub fn verdicts(&self, run: &Run) -> Vec<(usize, Verdict)> {
+        let facts = &Facts { trial: self, run };
+        let judged = run.survivors().filter_map(|(process, report)| {
+            let (error, at) = report.error.as_ref().zip(report.failed_at)?;
+            let witness = facts.process(&error.local);
+            Some((process, Case { facts, error, report, witness, at }.verdict()))
+        });
+        judged.collect()
     }
 }
 
-impl Truth<'_> {
-    fn holds(&self, error: &Error, reporter: usize) -> bool {
-        let (witness, peer) = (self.process(&error.local), self.process(&error.peer));
-        let each = |test: &dyn Fn(usize) -> bool| {
-            let claimed = |rank| self.claimants(rank).any(test);
-            !error.ranks.is_empty() && error.ranks.iter().all(claimed)
-        };
-        let some = |test: &dyn Fn(usize) -> bool| {
-            error.ranks.iter().any(|rank| self.claimants(rank).any(test))
-        };
-        let unheard = |index| self.is_stopped(index) || self.is_cut_off(witness, index);
-        let ending = |index: usize| &self.run.endings[index];
+impl Case<'_> {
+    fn verdict(&self) -> Verdict {
+        let Self { facts, error, witness, .. } = *self;
+        let peer = facts.process(&error.peer);
+        let names_nobody = error.ranks.is_empty();
         match error.cause {
-            Cause::PeerExited
-                if error.to_string().contains("may also have ended")
-                    && self.root_was_missed(witness) =>
+            Cause::PeerExited | Cause::PeerStalled
+                if names_nobody && error.phase != Some(Phase::Join) =>
             {
-                true
+                self.no_sender()
             }
-            Cause::PeerExited if self.came_unnoticed(witness, peer) => true,
-            Cause::PeerExited if self.had_no_link(witness, peer) => true,
-            // It waited for any rank.
-            Cause::PeerExited if error.ranks.is_empty() && error.phase == Some(Phase::Call) => {
-                (0..self.root()).any(|index| self.is_absent(index, reporter))
+            Cause::PeerExited if names_nobody => self.root_gone(),
+            // Rank 0 answers for the root that is in its process.
+            Cause::PeerExited if error.phase == Some(Phase::Join) && error.peer.pid.is_none() => {
+                let root_owner = facts.owner(facts.root());
+                self.each(|named| match named == root_owner {
+                    true => self.gone(named).min(self.root_gone()),
+                    false => self.gone(named),
+                })
             }
-            Cause::PeerExited if error.ranks.is_empty() => {
-                self.has(Fault::KillRoot) || self.was_reset(witness, self.root())
+            Cause::PeerExited => self.each(|named| self.gone(named)),
+            Cause::PeerStalled if names_nobody => {
+                let above = facts.ending(witness).parent.unwrap_or(facts.root());
+                true_if(facts.is_unheard(witness, above), Flaw::NoSuchFault)
             }
-            Cause::PeerExited => {
-                each(&|index| self.has_gone(index, reporter) || self.was_reset(witness, index))
+            Cause::PeerStalled if self.some(|named| !self.stalled(named).is_untrue()) => {
+                self.each(|named| self.stalled(named).min(self.gone(named)))
             }
-            // It waited for the root, or for any rank.
-            Cause::PeerStalled if error.ranks.is_empty() => {
-                (0..=self.root()).any(|index| unheard(index) || self.is_absent(index, reporter))
-            }
-            // A rank that is still in the join has not made the call either.
-            Cause::PeerStalled => {
-                let in_join = |index| {
-                    ending(index).joined_at.is_none() && ending(witness).joined_at.is_some()
-                };
-                let holds_up = |index| unheard(index) || self.is_idle(index) || in_join(index);
-                some(&holds_up) && each(&|index| holds_up(index) || self.has_gone(index, reporter))
-            }
-            Cause::LinkLost => self.is_cut_off(witness, peer),
+            Cause::PeerStalled => Untrue(Flaw::HealthyRank),
+            Cause::LinkLost => true_if(facts.is_cut_off(witness, peer), Flaw::NoSuchFault),
             Cause::NoAnswer => {
-                self.is_cut_off(witness, peer)
-                    || self.launches.get(peer).is_some_and(|l| l.unreachable)
+                let is_dropped = facts.is_firewalled(witness, peer);
+                true_if(is_dropped || facts.is_cut_off(witness, peer), Flaw::NoSuchFault)
             }
-            Cause::Refused if peer == self.root() => self.root_was_missed(witness),
-            Cause::Refused => {
-                ending(peer).gone_at.is_some_and(|at| Some(at) < ending(reporter).finished_at)
-            }
-            Cause::MissingRanks => {
-                let never_came = error.ranks.iter().any(|rank| self.claimants(rank).count() == 0);
-                let at_fault = |index| {
-                    unheard(index)
-                        || ending(index).struck
-                        || self.has(Fault::Abort(index))
-                        || self.is_duplicate(index)
-                        || self.run.resets.as_flattened().contains(&index)
-                };
-                // A rank is also missing if the leader of its host, or the root, failed it.
-                let let_down = |index: usize| self.host_mates(index).any(at_fault);
-                let root_failed = unheard(self.root()) || self.has(Fault::KillRoot);
-                never_came || root_failed || some(&let_down) || self.was_left_behind(witness)
-            }
-            Cause::DuplicateRank => each(&|index| self.is_duplicate(index)),
-            Cause::SizeMismatch => some(&|index| self.launches[index].nranks != self.trial.nranks),
+            Cause::Refused if peer == facts.root() => self.root_gone(),
+            Cause::Refused => self.gone(peer),
+            Cause::MissingRanks => self.each_rank(|rank| {
+                facts.claimants(rank).map(|named| self.missing(named)).min().unwrap_or(True)
+            }),
+            Cause::DuplicateRank => self.each_is(|named| facts.is_duplicate(named)),
+            Cause::SizeMismatch => self.mismatch(|named| {
+                facts.launch(named).is_some_and(|launch| launch.nranks != facts.trial.nranks)
+            }),
             Cause::SettingsMismatch => {
-                let odd = |index: usize| !self.launches[index].agreed.is_empty();
+                let is_odd = |named| facts.launch(named).is_some_and(|it| !it.agreed.is_empty());
                 // Of two camps, the smaller is named.
-                each(&odd) || each(&|index| !odd(index)) && 2 * error.ranks.len() <= self.root()
+                let is_smaller_camp = self.each_is(|named| !is_odd(named)) == True
+                    && 2 * error.ranks.len() <= facts.root();
+                if is_smaller_camp { Excused(Excuse::OtherSide) } else { self.each_is(is_odd) }
             }
-            Cause::CallMismatch => some(&|index| self.slips(index, Slip::Mismatch)),
-            Cause::Aborted => each(&|index| self.has(Fault::Abort(index))),
-            _ => false,
+            Cause::CallMismatch => self.mismatch(|named| facts.slips(named, Slip::Mismatch)),
+            Cause::Aborted => self.each_is(|named| facts.has(Fault::Abort(named))),
+            _ => Untrue(Flaw::NoSuchFault),
         }
     }
 
-    /// Whether it is fair to say that a process has exited or left. If it went over a failure that
-    /// the reporter should have heard of instead, that is an echo.
-    fn has_gone(&self, index: usize, reporter: usize) -> bool {
-        let (ending, report) = (&self.run.endings[index], &self.run.endings[reporter]);
-        // A rank that gives up over one group is really gone from the others.
-        let other_group = report.in_subgroup || !ending.world_failed;
-        // A rank that said goodbye before the cause came to it has no link left to pass it on.
-        let tree_had_gaps = self.run.survivors().any(|(_, other)| {
-            let unaware = !other.world_failed && !other.could_tell;
-            other.joined_at.is_some() && unaware && other.finished_at < report.failed_at
-        });
-        let too_late = report.joined_at.is_none() && self.was_held_up();
-        let untold = other_group || tree_had_gaps || too_late || ending.lost_output;
+    /// The error says that a process has exited or left.
+    fn gone(&self, named: usize) -> Verdict {
+        let (facts, ending) = (self.facts, self.facts.ending(named));
+        let has_finished = ending.finished_at.is_some_and(|at| at <= self.at);
         // A broadcast's root does not wait, so it may never hear that the others disagree.
-        let slipped = self.slips(index, Slip::LeavesEarly) || self.slips(index, Slip::Mismatch);
-        ending.struck && ending.gone_at.is_some() || ending.error.is_some() && untold || slipped
-    }
-
-    /// Whether a message that it owes may never come.
-    fn is_absent(&self, index: usize, reporter: usize) -> bool {
-        let Some(launch) = self.launches.get(index) else { return false };
-        let cut_off = launch.unreachable || self.run.resets.as_flattened().contains(&index);
-        cut_off || self.is_idle(index) || self.has_gone(index, reporter)
-    }
-
-    fn is_idle(&self, index: usize) -> bool {
-        self.slips(index, Slip::NeverCalls)
-    }
-
-    /// Whether the root was never there, had died, or had gone before this process could ask it.
-    fn root_was_missed(&self, index: usize) -> bool {
-        let excused =
-            self.was_held_up() || self.host_mates(index).any(|mate| self.is_duplicate(mate));
-        match self.root_owner() {
-            None if self.trial.scenario.root == Root::InRankZero => true,
-            Some(owner) if self.run.endings[owner].struck => true,
-            _ => self.has(Fault::KillRoot) || excused && self.run.root_gone_at.is_some(),
+        let slipped = facts.slips(named, Slip::LeavesEarly) || facts.slips(named, Slip::Mismatch);
+        if facts.was_killed(named) || has_finished && slipped && !ending.world_failed {
+            True
+        } else if facts.was_reset(self.witness, named) {
+            Excused(Excuse::Reset)
+        } else if !has_finished {
+            Untrue(Flaw::HealthyRank)
+        } else if let Some(excuse) = self.never_admitted(named).or_else(|| self.untold(named)) {
+            Excused(excuse)
+        } else {
+            Untrue(if ending.error.is_some() { Flaw::Echo } else { Flaw::HealthyRank })
         }
     }
 
-    /// Whether a second claimant's parent joined and went before it had read the claimant's proof.
-    /// No process then knew of both claims, and the claimant never had a link to hear anything on.
-    fn came_unnoticed(&self, index: usize, parent: usize) -> bool {
-        let parent = self.run.endings.get(parent).filter(|parent| parent.joined_at.is_some());
-        parent.is_some_and(|parent| parent.unproven.contains(&index))
-            && self.is_duplicate(index)
-            && self.run.endings[index].joined_at.is_none()
+    /// The error says that the root has exited, or does not listen.
+    fn root_gone(&self) -> Verdict {
+        let root = self.facts.root();
+        if self.facts.root_is_dead() {
+            True
+        } else if self.facts.was_reset(self.witness, root) {
+            Excused(Excuse::Reset)
+        } else {
+            self.never_admitted(root).map_or(Untrue(Flaw::Echo), Excused)
+        }
     }
 
-    /// Whether a rank failed and went before it had read a dialler's proof, while the tree was
-    /// blocked for good. The cause then had neither that link nor the tree to come by.
-    fn had_no_link(&self, dialler: usize, index: usize) -> bool {
-        let mut faults = self.trial.scenario.faults.iter();
-        let blocked =
-            faults.any(|(_, it)| matches!(it, Fault::Stop(_, None) | Fault::Cut(_, None)));
-        let failed = self.run.endings.get(index).filter(|ending| ending.error.is_some());
-        blocked && failed.is_some_and(|ending| ending.unproven.contains(&dialler))
+    /// Why the root or a parent went before the witness, which was joining, had a link to it.
+    fn never_admitted(&self, named: usize) -> Option<Excuse> {
+        let Self { facts, witness, .. } = *self;
+        let (ending, own) = (facts.ending(named), facts.ending(witness));
+        let gone_at = ending.gone_at?;
+        let is_above = named == facts.root() || own.parent == Some(named);
+        if !is_above || own.joined_at.is_some() || ending.linked.contains(&witness) {
+            return None;
+        }
+        let was_late = facts.was_held_up(&[witness, named], Duration::ZERO, gone_at);
+        let job_was_full = facts.run.endings.iter().any(|ending| ending.joined_at.is_some());
+        if job_was_full && facts.is_duplicate(witness) {
+            Some(Excuse::SecondClaimant)
+        } else {
+            was_late.then_some(Excuse::Latecomer)
+        }
     }
 
-    /// With no root, a rank that comes after the join has ended starts one of its own.
-    fn was_left_behind(&self, index: usize) -> bool {
-        let ended = |ending: &Ending| ending.joined_at.or(ending.gone_at);
-        let before = |other: &Ending| {
-            ended(other).is_some_and(|at| Some(at) < self.run.endings[index].finished_at)
+    /// Why a process that went over an error could not have told the witness of it.
+    fn untold(&self, named: usize) -> Option<Excuse> {
+        let Self { facts, witness, .. } = *self;
+        let ending = facts.ending(named);
+        let failed_at = ending.failed_at?;
+        if !ending.world_failed {
+            return Some(Excuse::OwnError);
+        }
+        if self.report.in_subgroup && !ending.closed {
+            return Some(Excuse::SparedSubgroup);
+        }
+        if ending.unflushed.contains(&witness) {
+            return Some(Excuse::FullSocket);
+        }
+        if ending.linked.contains(&witness) {
+            return None;
+        }
+        let path = facts.path(named, witness)?;
+        let between = path.get(1..path.len() - 1)?;
+        let left_unaware = |&process: &usize| {
+            let ending = facts.ending(process);
+            !ending.could_tell && ending.finished_at.is_some_and(|at| at < self.at)
         };
-        self.trial.scenario.root == Root::Nowhere && self.run.endings.iter().any(before)
+        if between.iter().any(left_unaware) {
+            Some(Excuse::TreeGap)
+        } else if path.windows(2).any(|hop| facts.ending(hop[0]).unflushed.contains(&hop[1])) {
+            Some(Excuse::FullSocket)
+        } else {
+            facts.was_held_up(&path, failed_at, self.at).then_some(Excuse::TreeBlocked)
+        }
     }
 
-    fn was_held_up(&self) -> bool {
-        let mut faults = self.trial.scenario.faults.iter();
-        faults.any(|(_, fault)| matches!(fault, Fault::Stop(..) | Fault::Cut(..)))
+    /// The error says that a process holds up a wait.
+    fn stalled(&self, named: usize) -> Verdict {
+        let Self { facts, witness, .. } = *self;
+        if facts.is_unheard(witness, named) || facts.slips(named, Slip::NeverCalls) {
+            return True;
+        }
+        // A rank that the table has not reached makes no call.
+        let awaits_table = facts.ending(named).joined_at.is_none()
+            && facts.ending(witness).joined_at.is_some()
+            && facts.lineage(named).iter().any(|&above| facts.is_unheard(named, above));
+        if awaits_table { Excused(Excuse::BehindFault) } else { Untrue(Flaw::HealthyRank) }
     }
 
-    fn is_duplicate(&self, index: usize) -> bool {
-        self.claimants(self.launches[index].rank).count() > 1
+    /// The error says that a process has not joined.
+    fn missing(&self, named: usize) -> Verdict {
+        let Self { facts, witness, .. } = *self;
+        let is_at_fault = |process| {
+            facts.is_unheard(witness, process)
+                || facts.was_killed(process)
+                || facts.has(Fault::Abort(process))
+                || facts.is_duplicate(process)
+        };
+        let lineage = facts.lineage(named);
+        let is_attached = lineage.contains(&witness);
+        let root_failed = facts.root_is_dead() || facts.is_unheard(named, facts.root());
+        let ending = facts.ending(named);
+        if is_at_fault(named) {
+            True
+        } else if lineage.windows(2).any(|hop| facts.was_reset(hop[0], hop[1])) {
+            Excused(Excuse::Reset)
+        } else if lineage.iter().take_while(|&&above| above != witness).copied().any(is_at_fault)
+            || !is_attached && root_failed
+        {
+            Excused(Excuse::BehindFault)
+        } else if !is_attached
+            && ending.joined_at.or(ending.failed_at).is_some_and(|at| at < self.at)
+        {
+            Excused(Excuse::JoinedApart)
+        } else {
+            Untrue(Flaw::HealthyRank)
+        }
     }
 
-    fn host_mates(&self, index: usize) -> impl Iterator<Item = usize> {
-        (0..self.root()).filter(move |&mate| self.launches[mate].host == self.launches[index].host)
+    /// The error is that of a wait in or behind a receive from anyone, and names no rank.
+    fn no_sender(&self) -> Verdict {
+        let is_explained = |(receiver, sender)| {
+            let case = Case { witness: receiver, report: self.facts.ending(receiver), ..*self };
+            self.facts.is_firewalled(sender, receiver)
+                || !case.stalled(sender).min(case.gone(sender)).is_untrue()
+        };
+        match self.facts.lacked_senders(self.witness).into_iter().any(is_explained) {
+            true => Excused(Excuse::UnknownSender),
+            false => Untrue(Flaw::NoSuchFault),
+        }
     }
 
-    fn is_stopped(&self, index: usize) -> bool {
-        self.has(Fault::Stop(self.owner(index), None))
+    /// The error names ranks that disagree, and cannot know which is wrong.
+    fn mismatch(&self, is_wrong: impl Fn(usize) -> bool) -> Verdict {
+        match self.each_is(&is_wrong) {
+            Untrue(_) if self.some(is_wrong) => Excused(Excuse::OtherSide),
+            verdict => verdict,
+        }
     }
 
-    fn is_cut_off(&self, a: usize, b: usize) -> bool {
-        let hosts = [a, b].map(|index| self.launches.get(self.owner(index)).map_or(0, |l| l.host));
-        hosts[0] != hosts[1] && hosts.into_iter().any(|host| self.has(Fault::Cut(host, None)))
+    /// The worst verdict on any rank that the error names.
+    fn each_rank(&self, judge: impl Fn(u32) -> Verdict) -> Verdict {
+        self.error.ranks.iter().map(judge).max().unwrap_or(Untrue(Flaw::NoSuchFault))
     }
 
-    /// A reset on the way looks just like one from a process that has died.
-    fn was_reset(&self, witness: usize, named: usize) -> bool {
-        let (witness, named) = (self.owner(witness), self.owner(named));
-        let mut resets = self.run.resets.iter().map(|ends| ends.map(|end| self.owner(end)));
-        resets.any(|ends| ends == [witness, named] || ends == [named, witness])
+    /// Like `each_rank`. Of two claimants to a rank, either may be meant.
+    fn each(&self, judge: impl Fn(usize) -> Verdict) -> Verdict {
+        self.each_rank(|rank| {
+            self.facts.claimants(rank).map(&judge).min().unwrap_or(Untrue(Flaw::NoSuchFault))
+        })
     }
 
-    fn has(&self, fault: Fault) -> bool {
-        self.trial.scenario.faults.iter().any(|(_, other)| *other == fault)
+    fn each_is(&self, is_at_fault: impl Fn(usize) -> bool) -> Verdict {
+        self.each(|named| true_if(is_at_fault(named), Flaw::HealthyRank))
     }
 
-    fn slips(&self, index: usize, slip: Slip) -> bool {
-        let rank = self.launches[index].rank;
-        self.trial.slips.iter().any(|other| (other.0, other.2) == (rank, slip))
+    fn some(&self, test: impl Fn(usize) -> bool) -> bool {
+        self.error.ranks.iter().flat_map(|rank| self.facts.claimants(rank)).any(test)
     }
+}
 
-    fn claimants(&self, rank: u32) -> impl Iterator<Item = usize> {
-        (0..self.launches.len()).filter(move |&index| self.launches[index].rank == rank)
-    }
-
-    /// A process's id is its number, and what names no process is the root.
-    fn process(&self, party: &Party) -> usize {
-        party.pid.map_or(self.root(), |pid| pid as usize)
-    }
-
-    fn root(&self) -> usize {
-        self.launches.len()
-    }
-
-    fn root_owner(&self) -> Option<usize> {
-        self.claimants(0).next().filter(|_| self.trial.scenario.root == Root::InRankZero)
-    }
-
-    /// The root counts as the process that it is in.
-    fn owner(&self, index: usize) -> usize {
-        self.root_owner().filter(|_| index == self.root()).unwrap_or(index)
-    }
+fn true_if(holds: bool, otherwise: Flaw) -> Verdict {
+    if holds { True } else { Untrue(otherwise) }
 }

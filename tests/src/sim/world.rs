@@ -204,7 +204,7 @@ impl<'a> World<'a> {
         Run {
             seed: self.job.scenario.seed,
             endings: launches.iter().map(|process| process.ending.clone()).collect(),
-            root_gone_at: root[0].ending.gone_at,
+            root: root[0].ending.clone(),
             resets: self.resets.clone(),
             busiest_nic: loads.max().unwrap_or(0),
         }
