@@ -110,22 +110,26 @@ fn a_failed_group_that_has_delivered_everything_closes_cleanly() {
 /// The two share no group with the rank that sees the death, so only the tree's answer tells of it.
 #[test]
 fn a_close_fails_if_its_receiver_was_killed_before_the_first_dial() {
-    let run = Scenario::calm(0..3).with_fault(SECOND, Fault::Kill(2, 0)).run(async |world| {
-        let pair = world.split((world.rank() > 0).then_some(0), 0).await?;
-        if world.rank() == 0 {
-            world.node().abort(world.id, "the pair goes on alone");
-        }
-        world.sleep(2 * SECOND).await;
-        let Some(pair) = pair else {
-            world.sleep(SECOND).await;
-            return Ok(());
-        };
-        pair.send(1, 0, vec![7]).await?;
-        let error = pair.close().await.expect_err("the message has not arrived");
-        assert!(error.to_string().contains("rank 2 has not taken"), "{error}");
-        Ok(())
-    });
-    run.assert_ok();
+    // Whoever aborts the world has given up only what it sent there.
+    for (aborter, len) in [(0, 1), (1, 1), (0, 200_000), (1, 200_000)] {
+        let run = Scenario::calm(0..3).with_fault(SECOND, Fault::Kill(2, 0)).run(async |world| {
+            let pair = world.split((world.rank() > 0).then_some(0), 0).await?;
+            world.sleep(100 * MS).await;
+            if world.rank() == aborter {
+                world.node().abort(world.id, "the pair goes on alone");
+            }
+            world.sleep(2 * SECOND).await;
+            let Some(pair) = pair else {
+                world.sleep(SECOND).await;
+                return Ok(());
+            };
+            pair.send(1, 0, vec![7; len]).await?;
+            let Err(error) = pair.close().await else { panic!("{len} bytes were lost unseen") };
+            assert!(error.to_string().contains("rank 2"), "{error}");
+            Ok(())
+        });
+        run.assert_ok();
+    }
 }
 
 /// Bursts that use up their credit, so that even empty messages are offered and must be fetched.

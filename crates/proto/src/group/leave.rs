@@ -400,7 +400,9 @@ impl Node {
         if self.peers.get(&rank).is_some_and(|peer| peer.said_goodbye) {
             self.drop_offers(self.offers_to(rank), &why);
         } else {
-            self.lose_offers(self.offers_to(rank), &self.world_failure().unwrap_or(&why).clone());
+            // Our own abort would count the offers as given up, though their groups may be healthy.
+            let earlier = self.world_failure().filter(|failure| !self.is_own_abort(failure));
+            self.lose_offers(self.offers_to(rank), &earlier.unwrap_or(&why).clone());
         }
         self.inquiries.peer_left(rank, self.now);
         let peer = self.peers.entry(rank).or_default();
