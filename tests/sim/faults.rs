@@ -29,6 +29,14 @@ fn assert_true_causes(seeds: &[u64]) {
     }
 }
 
+/// The trial passes, and still meets the case for which it was picked.
+#[track_caller]
+fn assert_needs(seed: u64, excuse: Excuse) {
+    let (run, verdicts) = judge_aloud(&Trial::new(seed));
+    assert!(!verdicts.iter().any(Verdict::is_untrue), "{run}");
+    assert!(verdicts.contains(&Verdict::Excused(excuse)), "{verdicts:?} in {run}");
+}
+
 /// Like `assert_true_causes`, for a trial with another network and other moments for its faults.
 #[track_caller]
 fn assert_true_variant(seed: u64, network: u64, faults: &[(Duration, Fault)]) {
@@ -157,7 +165,7 @@ fn a_flipped_bit_never_hangs_or_panics() {
 fn rare_races() {
     assert_true_causes(&[
         19_636, 31_639, 49_596, 65_350, 96_535, 103_147, 115_373, 148_864, 187_768, 228_214,
-        605_564, 689_356,
+        588_629, 605_564, 689_356, 58_608_455,
     ]);
 }
 
@@ -210,7 +218,7 @@ fn a_second_claimant_that_nobody_noticed_is_told_that_it_may_be_one() {
 
 #[test]
 fn a_rank_that_said_goodbye_first_leaves_a_gap() {
-    assert_true_causes(&[547_186, 588_629]);
+    assert_needs(547_186, Excuse::TreeGap);
 }
 
 #[test]
@@ -225,7 +233,13 @@ fn an_outage_that_has_healed_is_not_blamed_for_a_stopped_parent() {
 
 #[test]
 fn a_tree_that_is_blocked_for_good_brings_no_cause() {
-    assert_true_causes(&[2_548_380, 2_989_000]);
+    assert_needs(2_548_380, Excuse::TreeBlocked);
+    assert_needs(2_989_000, Excuse::TreeBlocked);
+}
+
+#[test]
+fn ranks_that_a_firewall_keeps_out_are_only_missing_if_the_root_cannot_say_why() {
+    assert_needs(124_240, Excuse::BehindFault);
 }
 
 #[test]

@@ -202,7 +202,8 @@ impl Case<'_> {
                 || facts.is_duplicate(process)
         };
         let lineage = facts.lineage(named);
-        let is_attached = lineage.contains(&witness);
+        let is_admitted = |hop: &[usize]| facts.ending(hop[1]).linked.contains(&hop[0]);
+        let is_attached = lineage.contains(&witness) && lineage.windows(2).all(is_admitted);
         let root_failed = facts.root_is_dead() || facts.is_unheard(named, facts.root());
         let ending = facts.ending(named);
         if is_at_fault(named) {
