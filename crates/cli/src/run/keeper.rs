@@ -41,6 +41,8 @@ struct Custody {
     signals: SignalFd,
     wrapper: Pid,
     command: Pid,
+    /// Whether we have reaped the command, so that its pid may be another's.
+    has_ended: bool,
     has_terminal: bool,
     has_stopped_wrapper: bool,
 }
@@ -103,8 +105,15 @@ fn serve(
         Err(error) => return send(&socket, &Err::<i32, _>(Ending::not_started(&error))),
     };
     let command = Pid::from_raw(child);
-    let mut custody =
-        Custody { socket, signals, wrapper, command, has_terminal, has_stopped_wrapper: false };
+    let mut custody = Custody {
+        socket,
+        signals,
+        wrapper,
+        command,
+        has_ended: false,
+        has_terminal,
+        has_stopped_wrapper: false,
+    };
     // An error here is the wrapper's death as well, or leaves us unable to see it.
     if !custody.keep().is_ok_and(|is_empty| is_empty) {
         custody.sweep();
@@ -127,12 +136,16 @@ impl Custody {
     }
 
     fn sweep(&mut self) {
+        // Finding descendants means reading all of /proc, and many commands have none.
+        if !self.has_ended {
+            sys::send(self.command, Signal::SIGKILL as i32);
+        }
         for _ in 0..MOST_SWEEPS {
-            signal_descendants(getpid(), Signal::SIGKILL);
             std::thread::sleep(SWEEP_EVERY);
             if self.reap().is_ok_and(|any_left| !any_left) {
                 return;
             }
+            signal_descendants(getpid(), Signal::SIGKILL);
         }
     }
 
@@ -141,7 +154,9 @@ impl Custody {
         while self.signals.read_signal()?.is_some() {}
         loop {
             match sys::next_child_change() {
-                Ok(Some((pid, status))) if pid == self.command => self.report(status)?,
+                Ok(Some((pid, status))) if pid == self.command && !self.has_ended => {
+                    self.report(status)
+                }
                 Ok(Some(_)) => {}
                 Ok(None) => return Ok(true),
                 Err(_) => return Ok(false),
@@ -150,7 +165,7 @@ impl Custody {
     }
 
     /// A shell watches the wrapper, so the wrapper stops and goes on with the command.
-    fn report(&mut self, status: ExitStatus) -> io::Result<()> {
+    fn report(&mut self, status: ExitStatus) {
         // With no terminal, a SIGSTOP is a profiler's or an operator's, and meant for the command alone.
         let stops = status
             .stopped_signal()
@@ -159,11 +174,14 @@ impl Custody {
         if (stops || was_stopped) && nix::unistd::getppid() == self.wrapper {
             sys::send(self.wrapper, if stops { Signal::SIGSTOP } else { Signal::SIGCONT } as i32);
         }
-        match (status.code(), status.signal()) {
-            (Some(code), _) => send(&self.socket, &Ending::Exited(code as u8)),
-            (_, Some(signal)) => send(&self.socket, &Ending::Killed(signal)),
-            _ => Ok(()),
-        }
+        let ending = match (status.code(), status.signal()) {
+            (Some(code), _) => Ending::Exited(code as u8),
+            (_, Some(signal)) => Ending::Killed(signal),
+            _ => return,
+        };
+        self.has_ended = true;
+        // If the wrapper has died, we see that next.
+        let _ = send(&self.socket, &ending);
     }
 }
 

@@ -14,7 +14,6 @@ mod environment;
 mod keeper;
 mod plugin;
 mod processes;
-mod ring;
 mod supervisor;
 mod sys;
 mod witness;
@@ -88,6 +87,7 @@ pub(crate) fn run(args: &Args, output: &mut Output) -> Result<u8> {
 }
 
 fn run_rank(args: &Args, mut config: Config, rank: u32, nranks: u32) -> Result<Ending> {
+    sys::share_one_heap();
     // Both are forks, so they come before the join starts a thread or opens a socket.
     let witness = Witness::start()?;
     let keeper = Keeper::start(&args.command)?;
@@ -104,7 +104,7 @@ fn prepare(args: &Args, group: &Group) -> Result<Variables> {
     let plugin = args.nccl_net.then(plugin::variable).transpose()?;
     let survey = Survey::take(group)?;
     let mut variables = interfaces(&survey)?;
-    ring::open(group)?;
+    group.open_ring()?;
     variables.extend(plugin);
     variables.extend(environment::of_rank(group, &survey, &args.command[0])?);
     if group.rank() == 0 {

@@ -16,7 +16,7 @@ use super::ending::Ending;
 use super::environment::Variables;
 use super::keeper::Keeper;
 use super::witness::Witness;
-use super::{Args, ring, say, sys};
+use super::{Args, say, sys};
 
 /// From our SIGTERM until our SIGKILL.
 const TIME_TO_EXIT: Duration = Duration::from_secs(5);
@@ -65,13 +65,15 @@ impl<'a> Supervisor<'a> {
     pub(super) fn run(mut self, variables: &Variables) -> Result<Ending> {
         let group = self.group;
         let (alarm, raise) = io::pipe().map_err(|error| os_error("open a pipe", error))?;
+        let launched = self.keeper.launch(variables);
         let ending = thread::scope(|scope| {
             let watch = move || {
-                ring::watch(group);
+                // The group keeps its failure, if that is what has ended the watch.
+                let _ = group.watch_ring();
                 drop(raise);
             };
             thread::Builder::new().spawn_scoped(scope, watch)?;
-            let (command, ending) = match self.keeper.launch(variables) {
+            let (command, ending) = match launched {
                 Ok(command) => (Some(command), self.supervise(command, alarm.as_fd())),
                 Err(ending) => (None, Ok(ending)),
             };

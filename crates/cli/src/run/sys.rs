@@ -138,6 +138,15 @@ pub(super) fn die_of(signal: i32) {
     }
 }
 
+/// Keeps glibc from mapping a heap for each thread, which costs more than our threads' work does.
+pub(super) fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Sleeps until one of `fds` is readable or closed, or for `timeout`. Says which of them are.
 pub(super) fn wait_readable(
     fds: &[BorrowedFd],
