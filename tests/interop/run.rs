@@ -32,7 +32,7 @@ fn script(program: Program) -> Program {
 #[track_caller]
 fn assert_trained(outcomes: &[Outcome]) {
     let digests: Vec<_> = outcomes.iter().flat_map(|o| o.assert_ok().stdout.lines()).collect();
-    let digests: Vec<_> = digests.into_iter().filter(|line| line.len() == 64).collect();
+    let digests: Vec<_> = digests.into_iter().filter(|line| line.starts_with("weights ")).collect();
     assert!(matches!(digests[..], [one, other] if one == other), "{outcomes:?}");
     let lines = outcomes.iter().flat_map(|outcome| outcome.stderr.lines());
     assert_eq!(lines.filter(|line| line.starts_with("rankwire")).count(), 1, "{outcomes:?}");
@@ -82,6 +82,13 @@ fn assert_nccl_uses_the_plugin(hosts: &[Host], command: &Path) {
 fn nccl_finds_the_net_plugin_of_a_cargo_build() {
     built::nccl_plugin();
     assert_nccl_uses_the_plugin(&BadNetwork::DeadInfiniBand.build(&Lab::new()), built::command());
+}
+
+#[test]
+#[ignore = "needs root, Python and NCCL"]
+fn nccl_finds_the_net_plugin_of_the_wheel() {
+    let command = built::python().with_file_name("rankwire");
+    assert_nccl_uses_the_plugin(&Lab::new().cluster(2), &command);
 }
 
 #[test]
