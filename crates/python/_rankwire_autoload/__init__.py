@@ -4,6 +4,7 @@ An exception here would break every `import torch`. So this is outside the `rank
 native code, and each hook imports that only when it is used.
 """
 
+import difflib
 import functools
 import logging
 import os
@@ -55,10 +56,21 @@ def torchrun_backend() -> Callable[[Any], Any]:
 
 def _is_switched_on() -> bool:
     given = os.environ.get("RANKWIRE_TORCH", "")
+    if not given:
+        _warn_of_misspellings()
     value = given.strip(_WRAPPING).lower()
     if value not in _ON + _OFF:
         _logger.warning("RANKWIRE_TORCH=%r is neither 1 nor 0, so PyTorch goes on without rankwire", given)
     return value in _ON
+
+
+def _warn_of_misspellings() -> None:
+    """With the switch off, no settings are loaded, so nothing else would notice."""
+    for name in os.environ:
+        prefix, _, rest = name.upper().partition("_")
+        is_near = prefix == "RANKWIRE" and difflib.get_close_matches(rest, ["TORCH"], cutoff=0.75)
+        if is_near and name != "RANKWIRE_TORCH":
+            _logger.warning("%r is not a setting, so PyTorch goes on without rankwire: write RANKWIRE_TORCH", name)
 
 
 def _wrap_store_creation() -> None:

@@ -160,6 +160,18 @@ agent.communicate(b"\\n")
     assert whole == [[(0, "")] * size for size in (3, 3, 2, 3)]
 
 
+def test_rpc_starts(jobs):
+    code = """
+from torch.distributed import rpc
+if (rank := launch(2)) is not None:
+    rpc.init_rpc(f"worker{rank}", rank=rank, world_size=2)
+    assert rpc.rpc_sync(1 - rank, min, (3, 4)) == 3
+    rpc.shutdown()
+"""
+    (job,) = jobs(code, TP_SOCKET_IFNAME="lo")
+    assert all(code == 0 and "rankwire" not in log for code, log in job), job
+
+
 def test_a_job_key_keeps_out_whoever_only_reads_the_store():
     from rankwire import Error, _native
 
@@ -207,3 +219,8 @@ assert os.environ == before
 """)
     _, log = script(program, RANKWIRE_TORCH=switch, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())).finish()
     assert said in log and bool(without_lookups(log)) == bool(said)
+
+
+def test_a_misspelt_switch_is_named(script):
+    _, log = script("import torch", RANKWIRE_TORHC="1").finish()
+    assert log.count("is not a setting") == 1 and "'RANKWIRE_TORHC'" in log
