@@ -13,7 +13,7 @@ use pyo3::types::PyBytes;
 use rankwire::config::Setting;
 use rankwire::error::Phase;
 use rankwire::iface::{Host, Target};
-use rankwire::survey::{self, Library, Survey};
+use rankwire::survey::{self, Library, Survey, UserValues};
 use rankwire::{Cancel, Cause, Config, Error, Group, RankSet, UniqueId};
 
 use self::member::Member;
@@ -70,7 +70,10 @@ impl Job {
         if self.0.group.host_count() == 1 {
             return Ok(None);
         }
-        let survey = wait_on_thread(py, &self.cancel(), || Survey::take(&self.0.group))?;
+        // They are read while we are attached, so no Python thread is changing the environment.
+        let values = UserValues::read();
+        let survey =
+            wait_on_thread(py, &self.cancel(), || Survey::take_with(&self.0.group, &values))?;
         let mut failures = BTreeMap::new();
         for library in Library::ALL {
             if let Err(failure) = survey.verdict(library) {
