@@ -108,6 +108,15 @@ fn the_backend_restarts() {
     restart_after_a_crash(PyTorch::Newest, words);
 }
 
+#[test]
+#[ignore = "needs root and PyTorch"]
+fn the_backend_needs_no_key_and_no_port_on_one_host() {
+    let host = Lab::new().cluster(1).remove(0);
+    let words = "--nproc-per-node=2 --rdzv-backend=rankwire --rdzv-endpoint=localhost:0";
+    let torchrun = PyTorch::Newest.torchrun(&host, words);
+    assert_trained(&finish([torchrun.arg(script("ddp.py")).arg("env://").spawn()]));
+}
+
 /// What a job script does for a launcher that sets none of PyTorch's variables.
 fn ddp_under(launcher: Program, rank: &str) -> Program {
     let exports =

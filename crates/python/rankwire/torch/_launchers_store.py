@@ -129,15 +129,23 @@ def agent_serves() -> bool:
 
 def agents_root(address: Address) -> str | None:
     """Where the store of `--rdzv-backend=rankwire` is, if `address` is the one that its agents gave this worker."""
-    return os.environ.get(AGENTS_VARIABLE) if str(address.port) == os.environ.get("MASTER_PORT") else None
+    root = os.environ.get(AGENTS_VARIABLE)
+    if not root or str(address.port) != os.environ.get("MASTER_PORT"):
+        return None
+    # A worker may start a job of its own on its host, with new variables.
+    is_workers_own = _is_loopback(address.host) and not _is_loopback(root.rpartition(":")[0].strip("[]"))
+    return None if is_workers_own else root
 
 
 def is_one_host(host: str, size: int) -> bool:
     """Whether the launcher, or a store on loopback, shows that all ranks are on this host."""
-    ip = literal(host)
-    is_loopback = host == "localhost" or (ip is not None and ip.is_loopback)
     sizes = {os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE")}
-    return size == 1 or is_loopback or sizes == {str(size)}
+    return size == 1 or _is_loopback(host) or sizes == {str(size)}
+
+
+def _is_loopback(host: str) -> bool:
+    ip = literal(host)
+    return ip.is_loopback if ip else host == "localhost"
 
 
 def literal(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
