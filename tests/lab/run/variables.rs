@@ -125,6 +125,19 @@ fn pytorchs_variables_are_set_where_they_are_unset() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_containers_rank_gives_way_to_the_launchers() {
+    let job = Job::new(&Lab::new().cluster(1), 2, |rank, nranks| {
+        wrapped("", "echo $RANK $WORLD_SIZE")
+            .env("OMPI_COMM_WORLD_RANK", rank.to_string())
+            .env("OMPI_COMM_WORLD_SIZE", nranks.to_string())
+            .env("OMPI_COMM_WORLD_LOCAL_SIZE", nranks.to_string())
+    });
+    let ranks = job.env("RANK", "0").env("WORLD_SIZE", "1").run_ok();
+    assert_eq!([&ranks[0].stdout, &ranks[1].stdout], ["0 2\n", "1 2\n"]);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_launcher_inside_gets_no_rank_to_hand_on() {
     let host = Lab::new().cluster(1).remove(0);
     host.write("/etc/mpirun.openmpi", "#!/bin/sh\necho \"[$RANK$LOCAL_RANK] $MASTER_ADDR\"\n");
