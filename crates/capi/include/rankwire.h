@@ -220,7 +220,8 @@ typedef struct rankwire_client rankwire_client;
 typedef struct rankwire_config rankwire_config;
 
 // A connection in the making. It races the addresses that it has, and retries, inside
-// `rankwire_dial_progress`. RANKWIRE_TIMEOUT after it was made it fails, with a diagnosis.
+// `rankwire_dial_progress`. After RANKWIRE_TIMEOUT it fails, with a diagnosis. Of the time between
+// two calls, or of a suspension, at most a second counts.
 typedef struct rankwire_dial rankwire_dial;
 
 // Ranks that have found each other. Any thread may make any call. Collectives are matched in the

@@ -61,6 +61,33 @@ impl AwakeClock {
     }
 }
 
+/// How long one wait has lasted, on an [`AwakeClock`].
+#[derive(Clone, Copy, Debug)]
+pub struct Stopwatch {
+    clock: AwakeClock,
+    started: Instant,
+}
+
+impl Stopwatch {
+    /// Starts at the real time.
+    pub fn start(real: Instant) -> Self {
+        Self { clock: AwakeClock::new(real), started: real }
+    }
+
+    /// The time so far. Its owner had meant to read it within `gap` of the last reading. If it comes
+    /// much later, it was suspended or busy with other things, and only `gap` counts.
+    pub fn read(&mut self, real: Instant, gap: Duration) -> Duration {
+        let due = self.clock.now().checked_add(gap);
+        self.clock.advance(real, || due);
+        self.last_reading()
+    }
+
+    /// What [`read`](Self::read) last gave.
+    pub fn last_reading(&self) -> Duration {
+        self.clock.now() - self.started
+    }
+}
+
 /// How often a wait with this `timeout` wakes, to see whether it has been suspended.
 pub fn tick(timeout: Option<Duration>) -> Duration {
     timeout.map_or(LONGEST_TICK, |timeout| (timeout / 10).clamp(SHORTEST_TICK, LONGEST_TICK))
@@ -79,6 +106,15 @@ mod tests {
         assert_eq!(clock.advance(start + 60 * SECOND, || Some(start + SECOND)), start + SECOND);
         assert_eq!(clock.to_real(start + 2 * SECOND), start + 61 * SECOND);
         assert_eq!(clock.advance(start + 62 * SECOND, || None), start + 3 * SECOND);
+    }
+
+    #[test]
+    fn a_stopwatch_counts_no_more_than_the_gap_that_was_meant() {
+        let start = Instant::now();
+        let mut stopwatch = Stopwatch::start(start);
+        assert_eq!(stopwatch.read(start + 2 * SECOND, 3 * SECOND), 2 * SECOND);
+        assert_eq!(stopwatch.read(start + 60 * SECOND, SECOND), 3 * SECOND);
+        assert_eq!(stopwatch.read(start + 70 * SECOND, Duration::MAX), 13 * SECOND);
     }
 
     #[test]

@@ -51,7 +51,7 @@ mod tls;
 
 pub use rankwire_proto::handshake::{ANY_ID, Credentials, DEFAULT_MAGIC, NCCL_MAGIC};
 pub use rankwire_proto::judge::{DialEvidence, LinkHealth, ListenerReport};
-pub use rankwire_proto::{Cause, Endpoint, Error, JobKey, Result, SocketType, memory};
+pub use rankwire_proto::{Cause, Endpoint, Error, JobKey, Result, SocketType, clock, memory};
 
 pub use self::cancel::Cancel;
 pub use self::connection::{

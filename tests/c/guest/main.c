@@ -141,6 +141,21 @@ static void forks(void) {
   _exit(0);
 }
 
+// To the library, a sleep between two polls is the same as a suspension.
+static void polled_dial(void) {
+  rankwire_dial *dial;
+  rankwire_socket *socket;
+  rankwire_socket_options options = {RANKWIRE_SOCKET_RAS, 0, 0};
+  CHECK(!setenv("RANKWIRE_TIMEOUT", "2", 1) && !setenv("RANKWIRE_JOB_KEY", "k", 1));
+  OK(rankwire_dial_address(NULL, "127.0.0.1:7000", &options, &dial));
+  OK(rankwire_dial_progress(dial, 0, &socket));
+  poll(NULL, 0, 2200);
+  OK(rankwire_dial_progress(dial, 0, &socket));
+  int status;
+  while (!(status = rankwire_dial_progress(dial, 0, &socket))) poll(NULL, 0, 10);
+  CHECK(status == RANKWIRE_REFUSED);
+}
+
 enum { LONG = 64 << 20 };
 static char *long_text;
 
@@ -198,6 +213,7 @@ int main(int argc, char **argv) {
       {"warning-then-kill", warning_then_kill},
       {"notes-then-exit", notes_then_exit},
       {"forks", forks},
+      {"polled-dial", polled_dial},
       {"no-memory", no_memory},
   };
   for (size_t i = 0; argc == 2 && i < sizeof tests / sizeof *tests; i++) {

@@ -41,6 +41,12 @@ fn a_forked_child_inherits_no_held_lock() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_polled_dial_outlasts_a_suspension_and_still_times_out() {
+    run(["polled-dial"])[0].assert_ok();
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_call_with_no_memory_fails_alone() {
     run(["no-memory"])[0].assert_ok();
 }

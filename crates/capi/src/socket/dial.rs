@@ -5,7 +5,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rankwire::socket::{Connection, Deadline, Dial, DialOptions, Endpoint, Events, Poller};
+use rankwire::socket::clock::{Stopwatch, tick};
+use rankwire::socket::{Connection, Dial, DialOptions, Endpoint, Events, Poller};
 use rankwire::{Cause, Error, Result, Settings, SocketType};
 
 use super::{export, rankwire_endpoint, rankwire_socket, rankwire_socket_options};
@@ -18,7 +19,8 @@ use crate::wait::{patience, pause, rankwire_wakeup, write_wakeup};
 const EVENTS_PER_CALL: usize = 16;
 
 /// A connection in the making. It races the addresses that it has, and retries, inside
-/// `rankwire_dial_progress`. RANKWIRE_TIMEOUT after it was made it fails, with a diagnosis.
+/// `rankwire_dial_progress`. After RANKWIRE_TIMEOUT it fails, with a diagnosis. Of the time between
+/// two calls, or of a suspension, at most a second counts.
 pub struct rankwire_dial {
     pub(crate) dialling: Slot<Dialling>,
     pub(crate) settings: Arc<Settings>,
@@ -26,7 +28,7 @@ pub struct rankwire_dial {
 
 pub(crate) struct Dialling {
     pub(crate) dial: Dial,
-    limit: Deadline,
+    stopwatch: Stopwatch,
     /// There once an event loop has asked for a descriptor.
     poller: Option<Poller>,
 }
@@ -98,13 +100,14 @@ pub extern "C" fn rankwire_dial_get_wakeup(
     wakeup: Option<&mut rankwire_wakeup>,
 ) -> c_int {
     boundary(|| {
-        handle::get(dial)?.dialling.with(|Dialling { dial, limit, poller }| {
-            let poller = super::poller_of(poller, |poller| dial.register(poller, 0))?;
-            write_wakeup(
-                wakeup,
-                poller.as_fd(),
-                dial.deadline().into_iter().chain(limit.instant()).min(),
-            )
+        let object = handle::get(dial)?;
+        let timeout = object.settings.timeout();
+        object.dialling.with(|it| {
+            let longest_sleep = it.time_left(timeout, tick(timeout)).min(tick(timeout));
+            let next_reading = timeout.map(|_| Instant::now() + longest_sleep);
+            let poller = super::poller_of(&mut it.poller, |poller| it.dial.register(poller, 0))?;
+            let due = it.dial.deadline().into_iter().chain(next_reading).min();
+            write_wakeup(wakeup, poller.as_fd(), due)
         })
     })
 }
@@ -125,13 +128,22 @@ impl Dialling {
         if let Some(poller) = &self.poller {
             poller.wait(&mut Events::with_capacity(EVENTS_PER_CALL), Some(Duration::ZERO))?;
         }
-        let now = Instant::now();
-        let connected = match patience.filter(|&patience| !self.limit.has_passed(now + patience)) {
-            Some(patience) => self.dial.progress(&pause(settings, patience))?,
-            None => Some(self.dial.connect(&self.limit)?),
+        let timeout = settings.timeout();
+        let slice = self.time_left(timeout, tick(timeout)).min(patience.unwrap_or(Duration::MAX));
+        let progress = self.dial.progress(&pause(settings, slice));
+        let is_late = self.time_left(timeout, slice).is_zero();
+        let connected = match progress? {
+            None if is_late => return Err(self.dial.diagnosis(Instant::now())),
+            connected => connected,
         };
         self.dial.take_finding().into_iter().for_each(|finding| tracing::warn!("{finding}"));
         connected.map(|mut connection| connection.deregister().map(|()| connection)).transpose()
+    }
+
+    /// What is left of `timeout`. At most `gap` counts since this was last asked.
+    fn time_left(&mut self, timeout: Option<Duration>, gap: Duration) -> Duration {
+        let waited = self.stopwatch.read(Instant::now(), gap);
+        timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(waited))
     }
 }
 
@@ -144,8 +156,8 @@ fn open(
     boundary(|| {
         let (options, output) = (required(options, "options")?, required(output, "dial")?);
         let settings = options.settings(config)?;
-        let dialling =
-            Dialling { dial: dial(&settings, options)?, limit: settings.deadline(), poller: None };
+        let dial = dial(&settings, options)?;
+        let dialling = Dialling { dial, stopwatch: Stopwatch::start(Instant::now()), poller: None };
         *output = handle::new(rankwire_dial { dialling: Slot::new(dialling), settings });
         Ok(())
     })

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rankwire_proto::clock::AwakeClock;
+use rankwire_proto::clock::{Stopwatch, tick};
 use rankwire_socket::{Connection, Deadline, Dial, Error, Result};
 
 /// Makes the socket of a [`Client`](super::Client), while its first calls wait.
@@ -19,17 +19,18 @@ pub(super) struct TimedDial {
     pub(super) dial: Dial,
     pub(super) timeout: Duration,
     /// The dial starts with the first call.
-    pub(super) started: Option<(AwakeClock, Instant)>,
+    pub(super) stopwatch: Option<Stopwatch>,
 }
 
 impl Connector for TimedDial {
     fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
         let now = Instant::now();
-        let (clock, started) = self.started.get_or_insert((AwakeClock::new(now), now));
-        let slice = deadline.instant().map(|at| at.saturating_duration_since(now));
-        let wakes = slice.and_then(|slice| clock.advance(now, || None).checked_add(slice));
+        let stopwatch = self.stopwatch.get_or_insert(Stopwatch::start(now));
+        stopwatch.read(now, tick(Some(self.timeout)));
+        let slice =
+            deadline.instant().map_or(Duration::MAX, |at| at.saturating_duration_since(now));
         let connection = self.dial.progress_unflushed(deadline)?;
-        let waited = clock.advance(Instant::now(), || wakes) - *started;
+        let waited = stopwatch.read(Instant::now(), slice);
         match connection {
             None if waited >= self.timeout => Err(self.diagnosis()),
             connection => Ok(connection),

@@ -92,7 +92,7 @@ impl Client {
 
     /// A client that dials on first use.
     pub fn dial(dial: Dial, options: ClientOptions) -> Result<Self> {
-        Self::with_connector(TimedDial { dial, timeout: options.timeout, started: None }, options)
+        Self::with_connector(TimedDial { dial, timeout: options.timeout, stopwatch: None }, options)
     }
 
     /// A client that gets its socket from `connector` on first use.
@@ -309,7 +309,7 @@ impl Pending {
         }
     }
 
-    /// How long ago the call was started, less any time that the process was suspended in its waits.
+    /// How much of the call's timeout has been spent.
     pub fn waited(&mut self) -> Duration {
         self.wait.waited()
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rankwire_proto::clock::{AwakeClock, tick};
+use rankwire_proto::clock::{Stopwatch, tick};
 use rankwire_proto::error::{Party, Phase};
 use rankwire_proto::judge::seconds;
 use rankwire_proto::proxy::Refusal;
@@ -19,30 +19,24 @@ const FIRST_WARNING: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(super) struct Wait {
     pub(super) label: Label,
-    clock: AwakeClock,
-    /// On that clock.
-    started: Instant,
+    stopwatch: Stopwatch,
     timeout: Duration,
-    /// These two count from `started`.
+    /// These two are readings of the stopwatch.
     next_check: Duration,
     next_warning: Duration,
 }
 
 impl Wait {
     pub(super) fn new(label: Label, timeout: Duration, warns: bool) -> Self {
-        let started = Instant::now();
+        let stopwatch = Stopwatch::start(Instant::now());
         let next_warning = if warns { FIRST_WARNING } else { Duration::MAX };
-        let clock = AwakeClock::new(started);
-        Self { label, clock, started, timeout, next_check: LINK_CHECK_EVERY, next_warning }
+        Self { label, stopwatch, timeout, next_check: LINK_CHECK_EVERY, next_warning }
     }
 
+    /// No sleep here is longer than a tick, so at most one tick of a suspension counts. The same
+    /// goes for the time between two polls.
     pub(super) fn waited(&mut self) -> Duration {
-        self.waited_by(None)
-    }
-
-    /// `wake` is how far into the wait the last sleep was to end.
-    fn waited_by(&mut self, wake: Option<Duration>) -> Duration {
-        self.clock.advance(Instant::now(), || Some(self.started + wake?)) - self.started
+        self.stopwatch.read(Instant::now(), tick(Some(self.timeout)))
     }
 
     /// Drives the link until `outcome` gives something, or gives `None` after `patience`.
@@ -53,7 +47,7 @@ impl Wait {
         patience: Duration,
         mut outcome: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<Option<T>> {
-        let (options, mut until, mut last_wake) = (&link.options, None, None);
+        let (options, mut until) = (&link.options, None);
         if !state.caller.outbox.is_empty() {
             link.send(state);
         }
@@ -63,7 +57,7 @@ impl Wait {
             }
             options.check(self.label, state)?;
             options.cancel.as_ref().map_or(Ok(()), Cancel::check)?;
-            let waited = self.waited_by(last_wake);
+            let waited = self.waited();
             // A dial that has the same time limit is about to say more than this wait could.
             let is_dialling = matches!(state.socket, Socket::Dialling(_));
             let defers = is_dialling && self.timeout >= options.timeout;
@@ -81,13 +75,13 @@ impl Wait {
             let wake = self.next_check.min(timeout).min(until.unwrap_or_default());
             let wake = wake.min(waited + tick(Some(self.timeout)));
             link.drive(state, wake.saturating_sub(waited));
-            last_wake = Some(wake);
         }
     }
 
     fn watch(&mut self, link: &Link, state: &mut MutexGuard<State>, waited: Duration) {
         self.next_check = waited + LINK_CHECK_EVERY;
-        state.check_link(Instant::now(), self.clock.to_real(self.started));
+        let now = Instant::now();
+        state.check_link(now, now - waited);
         link.send(state);
         if waited >= self.next_warning {
             self.next_warning = waited * 3;
@@ -96,7 +90,7 @@ impl Wait {
     }
 
     fn stalled(&self, options: &ClientOptions, state: &mut State) -> Error {
-        let (waited, since) = (self.clock.now() - self.started, self.clock.to_real(self.started));
+        let (now, waited) = (Instant::now(), self.stopwatch.last_reading());
         let summary = format!("no answer in {}", seconds(waited));
         let mut error = match &mut state.socket {
             Socket::Failed(error) => error.clone(),
@@ -104,7 +98,7 @@ impl Wait {
             Socket::Dialling(None) => {
                 Error::new(Cause::NoAnswer, summary).with_note("the dial is still under way")
             }
-            Socket::Open(connection) => match connection.check_link(Instant::now(), since) {
+            Socket::Open(connection) => match connection.check_link(now, now - waited) {
                 Err(error) => error,
                 Ok(health) if health.unanswered => {
                     let silent_for = seconds(health.silent_for);

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rankwire_proto::clock::AwakeClock;
+use rankwire_proto::clock::Stopwatch;
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::{GroupId, Members, PeerId, RequestId};
 use rankwire_proto::{Cause, Error, Result};
@@ -143,12 +143,11 @@ impl Locked<'_> {
     /// Giving a link up is an error only for the members of a `healthy` last group, as a shrink may
     /// have left its peer behind.
     fn wait_for_last_words(&mut self, healthy: Option<&Members>) -> Result<()> {
-        let (since, mut result) = (self.now, Ok(()));
-        let mut clock = AwakeClock::new(since);
+        let (mut stopwatch, mut result) = (Stopwatch::start(self.now), Ok(()));
         let timeout = self.engine.settings.timeout();
         loop {
-            let (now, due) = (self.now, clock.now() + UNSENT_POLL);
-            let waited = clock.advance(now, || Some(due)) - since;
+            let now = self.now;
+            let waited = stopwatch.read(now, UNSENT_POLL);
             let mut links = self.wires.links(|it| !it.is_unix() && it.unsent() > 0);
             links.retain(|&link| healthy.is_some() || self.is_leave_on_its_way(link));
             for &link in &links {

@@ -5,13 +5,14 @@ mod capture;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rankwire_proto::clock::Stopwatch;
 use rankwire_proto::group::{Action, LinkId, Machine, Matchmaker, PeerId};
 use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType};
 use rankwire_socket::sync::Mutex;
 use rankwire_socket::thread::JoinHandle;
 use rankwire_socket::{
-    ANY_ID, Credentials, Deadline, Dial, DialOptions, Event, Events, ListenOptions, Listener,
-    Poller, Retry, Strangers, Waker, random_bytes, random_key,
+    ANY_ID, Cancel, Credentials, Deadline, Dial, DialOptions, Event, Events, ListenOptions,
+    Listener, Poller, Retry, Strangers, Waker, random_bytes, random_key,
 };
 
 use self::capture::{PortCheck, find_capture};
@@ -91,7 +92,7 @@ fn listen_options(settings: &Settings, credentials: Credentials, rank: u32) -> L
 
 impl Root {
     /// Starts the root at its address. Gives `None` if this job's root is there already: two
-    /// processes then claim rank 0, and the join will name both.
+    /// processes then claim one rank, and the join will name both.
     pub(crate) fn start(
         settings: &Settings,
         address: &RootAddress,
@@ -136,7 +137,11 @@ fn take_address(
 ) -> Result<Option<Listener>> {
     let bind = address.bind();
     let options = listen_options(settings, credentials.clone(), address.starters_rank());
-    let deadline = settings.deadline();
+    let mut stopwatch = Stopwatch::start(Instant::now());
+    let mut has_time = || {
+        let waited = stopwatch.read(Instant::now(), HOLDER_PATIENCE + TURN_CHECK);
+        settings.timeout().is_none_or(|timeout| waited < timeout)
+    };
     let mut may_wait = settings.is_named();
     loop {
         let error = match Listener::bind(&bind, &options) {
@@ -147,9 +152,9 @@ fn take_address(
         match is_held.then(|| holders_answer(settings, address, credentials)).flatten() {
             Some(Cause::WrongType) => return Ok(None),
             // Joins with names may overlap, and then take turns. The holder may just have left.
-            Some(cause) if may_wait && !deadline.has_passed(Instant::now()) => {
+            Some(cause) if may_wait && has_time() => {
                 may_wait = cause == Cause::WrongJob;
-                deadline.check_cancel()?;
+                settings.cancel().map_or(Ok(()), Cancel::check)?;
                 std::thread::sleep(TURN_CHECK);
             }
             _ => return Err(error.with_note(address.note())),
