@@ -4,7 +4,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankwire::socket::thread::start_with;
+use rankwire::socket::thread;
 use rankwire::{Cancel, Cause, Config, Error, Request, Result};
 
 use crate::config::{Options, config};
@@ -62,26 +62,28 @@ pub(crate) fn wait_on_thread<T: Send>(
     cancel: &Cancel,
     call: impl FnOnce() -> Result<T> + Send,
 ) -> Outcome<T> {
-    let (sender, mut receiver) = channel();
-    std::thread::scope(|scope| {
-        let run = move || drop(sender.send(call()));
-        let thread = start_with(|| std::thread::Builder::new().spawn_scoped(scope, run))?;
-        let receiver = &mut receiver;
-        let outcome = in_slices(py, move || match receiver.recv_timeout(SLICE) {
+    let (sender, mut receiver) = channel::<Result<T>>();
+    let receiver = &mut receiver;
+    let wait = move || {
+        let results = &mut *receiver;
+        let outcome = in_slices(py, move || match results.recv_timeout(SLICE) {
             Ok(result) => result.map(Some),
             Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => {
                 Err(Error::new(Cause::System, "a call panicked"))
             }
         });
+        // Only then is the flag ours to clear: another thread may be ending its own call with it.
         if matches!(outcome, Err(Raised::Python(_))) {
             cancel.set();
+            py.detach(move || drop(receiver.recv()));
+            cancel.clear();
         }
-        drop(py.detach(|| thread.join()));
-        cancel.clear();
-        logging::deliver(py)?;
         outcome
-    })
+    };
+    let outcome = thread::beside("rankwire-call", move || drop(sender.send(call())), wait)?;
+    logging::deliver(py)?;
+    outcome
 }
 
 /// Closes an object that is being freed, and so has no caller to raise to.

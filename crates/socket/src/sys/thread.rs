@@ -58,6 +58,30 @@ impl JoinHandle {
     }
 }
 
+/// Runs `work` on a new thread, and `meanwhile` on this one. It returns or unwinds only once both
+/// have ended, so `work` may borrow.
+pub fn beside<'a, R>(
+    name: &str,
+    work: impl FnOnce() + Send + 'a,
+    meanwhile: impl FnOnce() -> R,
+) -> crate::Result<R> {
+    struct JoinOnDrop(Option<JoinHandle>);
+    impl Drop for JoinOnDrop {
+        fn drop(&mut self) {
+            if let Some(thread) = self.0.take() {
+                thread.join();
+            }
+        }
+    }
+
+    let work: Box<dyn FnOnce() + Send + 'a> = Box::new(work);
+    // SAFETY: only the lifetime changes. `spawn` drops `work` if it fails, and otherwise the thread
+    // is joined before this function ends. In a forked child there is no such thread.
+    let work: Box<dyn FnOnce() + Send> = unsafe { std::mem::transmute(work) };
+    let _thread = JoinOnDrop(Some(crate::thread::spawn(name, work)?));
+    Ok(meanwhile())
+}
+
 impl Drop for JoinHandle {
     fn drop(&mut self) {
         if !self.generation.is_inherited() {
