@@ -122,6 +122,8 @@ fn a_fault_in_a_file_is_reported_with_its_line() {
 fn a_misspelt_name_is_refused_and_a_foreign_one_is_not() {
     assert_refused(config("RANKWIRE_TIMEOTU=1").load(), &["is RANKWIRE_TIMEOUT"]);
     assert_refused(config("RANKWIRE_SOCKET_IFNAME=eth0").load(), &["is RANKWIRE_IFNAME"]);
+    assert_refused(config("RANKWIRE_TORHC=1").load(), &["is RANKWIRE_TORCH"]);
+    assert_refused(with_file("RANKWIRE_TORCH=1", ""), &["only in the environment"]);
     config("RANKWIRE_PORT=tcp://10.0.0.1:80 RANKWIRE_SERVICE_HOST=x RANKWIRE_LIB=y RANKWIRE_TORCH=1 RANKWIRE_TORCH_AGENTS=z")
         .load()
         .unwrap();

@@ -5,6 +5,10 @@ use rankwire_proto::{Cause, Error, error::Phase};
 use super::Source;
 
 pub(super) const OUR_PREFIX: &str = "RANKWIRE_";
+/// The Python package's switch for PyTorch, which is read only from the environment.
+const TORCH: &str = "RANKWIRE_TORCH";
+/// What torchrun's agents tell their workers.
+const TORCH_AGENTS: &str = "RANKWIRE_TORCH_AGENTS";
 
 macro_rules! settings {
     ($($(#[doc = $doc:literal])+ $variant:ident = $($name:literal),+;)+) => {
@@ -75,7 +79,10 @@ impl Setting {
 }
 
 /// Whether `name` claims to be a setting of ours, and is not.
-pub(super) fn is_unknown(name: &str) -> bool {
+pub(super) fn is_unknown(name: &str, source: &Source) -> bool {
+    if *source == Source::Environment && [TORCH, TORCH_AGENTS].contains(&name) {
+        return false;
+    }
     let prefix = name.get(..OUR_PREFIX.len());
     prefix.is_some_and(|prefix| prefix.eq_ignore_ascii_case(OUR_PREFIX))
         && Setting::from_name(name).is_none()
@@ -97,7 +104,7 @@ pub(super) fn nearest(name: &str) -> (Likeness, &'static str) {
     }
     let name: String = name.chars().take(64).map(|c| c.to_ascii_uppercase()).collect();
     let typed = stem(&name);
-    let judge = |setting: Setting, known: &str| {
+    let judge = |main: &'static str, known: &str| {
         let known = stem(known);
         let distance = strsim::osa_distance(typed, known);
         let likeness = if distance <= (known.len() / 3).clamp(1, 2) {
@@ -107,15 +114,21 @@ pub(super) fn nearest(name: &str) -> (Likeness, &'static str) {
         } else {
             Likeness::Unrelated
         };
-        (likeness, distance, setting.name())
+        (likeness, distance, main)
     };
-    let all = Setting::ALL.iter().flat_map(|&s| s.names().iter().map(move |known| judge(s, known)));
+    let settings =
+        Setting::ALL.iter().flat_map(|s| s.names().iter().map(|known| judge(s.name(), known)));
+    let all = settings.chain([judge(TORCH, TORCH)]);
     all.min().map_or((Likeness::Unrelated, ""), |(likeness, _, name)| (likeness, name))
 }
 
 /// The error for a name that is no setting. The value is left out, since it may be the key.
 pub fn unknown(name: &str, source: &Source) -> Error {
+    let advice = match nearest(name).1 {
+        TORCH => format!("the nearest one is {TORCH}, which counts only in the environment"),
+        nearest => format!("the nearest one is {nearest}"),
+    };
     Error::new(Cause::BadSetting, format!("{name} (from {source}) is not a setting"))
         .with_phase(Phase::Setup)
-        .with_advice(format!("the nearest one is {}", nearest(name).1))
+        .with_advice(advice)
 }

@@ -202,7 +202,9 @@ impl Sources {
     /// Refuses a misspelt name. Gives warnings of whatever else was meant to count and does not.
     pub fn check(&self) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        for given in self.layers().flatten().filter(|given| names::is_unknown(&given.name)) {
+        for given in
+            self.layers().flatten().filter(|given| names::is_unknown(&given.name, &given.source))
+        {
             let error = names::unknown(&given.name, &given.source);
             // Scripts and Kubernetes put names of their own in the environment, with our prefix.
             match (names::nearest(&given.name).0, &given.source) {
