@@ -179,8 +179,8 @@ fn a_leader_that_is_stopped_for_long_still_leads_its_host() {
     Strangers::at(&hosts[0], [10, 0, 0, 1], 4);
     leader.signal(Signal::SIGSTOP);
     let others = [0, 2].map(|rank| job.ranks[rank].spawn());
-    // Longer than any holder of the host's name is given before it is passed over.
-    thread::sleep(Duration::from_secs(7));
+    // Long enough for their dials to be renewed three times, at 10 s each.
+    thread::sleep(Duration::from_secs(33));
     leader.signal(Signal::SIGCONT);
     for rank in others.into_iter().chain([leader]) {
         assert_eq!(rank.wait().assert_ok().json()["hosts"], 1);
