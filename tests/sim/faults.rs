@@ -170,6 +170,11 @@ fn rare_races() {
 }
 
 #[test]
+fn a_send_to_a_rank_that_failed_in_the_split_names_the_first_cause() {
+    assert_true_causes(&[70_049_681]);
+}
+
+#[test]
 fn a_rank_that_has_closed_the_world_passes_its_failure_on() {
     assert_true_causes(&[263_369, 322_469, 406_511, 428_766, 438_559, 487_631]);
 }

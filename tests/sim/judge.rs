@@ -160,6 +160,20 @@ fn a_stall_is_traced_through_a_subgroup_that_times_out_as_it_is_asked() {
     }
 }
 
+#[test]
+fn a_send_in_a_subgroup_names_the_death_over_which_its_receiver_left() {
+    let scenario = Scenario::calm(0..3).with_fault(50 * MS, Fault::Kill(2, 0));
+    let run = scenario.run(async |world| {
+        let part = world.split(Some(world.rank() as i32 / 2), 0).await?.unwrap();
+        if world.rank() == 1 {
+            world.sleep(SECOND).await;
+            return part.send(0, 0, vec![7]).await;
+        }
+        late_barrier(world).await
+    });
+    assert_eq!(verdicts(&scenario, &run), [(0, Verdict::True), (1, Verdict::True)], "{run}");
+}
+
 /// An expected failure. It is mended once a link that breaks between live ranks is resumed.
 #[test]
 fn a_reset_between_live_ranks_is_still_taken_for_a_death() {

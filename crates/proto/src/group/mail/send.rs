@@ -108,7 +108,7 @@ impl Node {
             return self.send_to_self(group, tag, data).map(|()| None);
         }
         if self.has_left(group, to) {
-            return Err(self.leaver(to, "send"));
+            return Err(self.first_cause(group, self.leaver(to, "send")));
         }
         if self.push(group, to, tag, data.bytes()) {
             return Ok(None);
