@@ -1,11 +1,15 @@
 //! Launchers' variables as sites really set them, and who gets in by default.
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::time::Duration;
 use std::{fs, thread};
 
 use rankwire::store::Store;
 use rankwire::{Cause, Config};
-use rankwire_tests::{Host, JOB_KEY, Job, Lab, Outcome, Program, Signal, Strangers};
+use rankwire_tests::{
+    Host, JOB_KEY, Job, Lab, Listening, Outcome, Program, Signal, Strangers, wait_until,
+};
 
 fn variables(words: &str) -> impl Iterator<Item = (&str, &str)> {
     words.split_whitespace().map(|word| word.split_once('=').unwrap())
@@ -189,6 +193,42 @@ fn a_leader_that_is_stopped_for_long_still_leads_its_host() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_leader_that_hangs_up_before_and_after_a_stop_is_not_taken_for_a_stranger() {
+    let hosts = Lab::new().cluster(1);
+    let rank = Job::check(&hosts, 2, "--root 10.0.0.1:29500 --timeout 100").ranks.remove(1);
+    let listeners = |count| Strangers::at(&hosts[0], [10, 0, 0, 1], count).listeners;
+    let earlier = rank.spawn();
+    let names = listeners(4);
+    earlier.signal(Signal::SIGKILL);
+    earlier.wait();
+
+    // The test stands in for the leader. The next rank dials only the host's name among these.
+    let hold = |listening: &Listening| {
+        let Listening::Name(name) = listening else { return None };
+        let holder =
+            UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+        holder.set_nonblocking(true).unwrap();
+        Some((listening.clone(), holder))
+    };
+    let holders: Vec<_> = hosts[0].run(|| names.iter().filter_map(hold).collect());
+    let next_call = || {
+        let mut call = None;
+        wait_until("the rank dials its leader", || {
+            call = holders.iter().find_map(|(name, it)| Some((name.clone(), it.accept().ok()?)));
+            call.is_some()
+        });
+        call.unwrap()
+    };
+    let _rank = rank.spawn();
+    drop(next_call());
+    let (host_name, unanswered) = next_call();
+    thread::sleep(Duration::from_secs(3));
+    drop((holders, unanswered));
+    assert!(listeners(4).contains(&host_name), "the rank has moved to another name");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_rank_leaves_master_port_to_pytorch() {
     let host = Lab::new().cluster(1).remove(0);
     host.sysctl("net.ipv4.ip_local_port_range", "40000 40003");
@@ -198,7 +238,7 @@ fn a_rank_leaves_master_port_to_pytorch() {
             let config = store_config(&words).root("10.0.0.2:29400");
             let _rank = host.run(|| rankwire::Group::ijoin(&config, 1, 2)).unwrap();
             let listeners = Strangers::at(&host, [10, 0, 0, 1], 3).listeners;
-            assert!(!listeners.contains(&rankwire_tests::Listening::Port(port)), "{listeners:?}");
+            assert!(!listeners.contains(&Listening::Port(port)), "{listeners:?}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rankwire_proto::clock::Stopwatch;
 use rankwire_proto::group::{GroupId, Machine, PeerId};
 use rankwire_proto::{Cause, Result, SocketType};
 use rankwire_socket::{Dial, DialOptions, Event, Listener, Retry, Target};
@@ -13,7 +14,10 @@ const RETRY: Duration = Duration::from_millis(2);
 /// A leader refuses dials between its bind and its listen, and drops them as it closes the name. A
 /// holder that does so for this long is no rank. Giving up too soon would count one host as two.
 const REFUSING_HOLDER: Duration = Duration::from_secs(2);
-/// The same for a holder whose queue is full, so that the kernel does not tell whose it is.
+/// The most that counts of the time between two refusals, since either side may have been stopped.
+const REFUSAL_GAP: Duration = Duration::from_millis(100);
+/// How long a join with no root waits for a holder whose queue is full, so that the kernel does not
+/// tell whose it is.
 const FULL_HOLDER: Duration = Duration::from_secs(5);
 
 pub(super) struct Election {
@@ -22,16 +26,22 @@ pub(super) struct Election {
     dial: Option<Dial>,
     /// When to try the name again or, during a dial, to look at its holder.
     due: Instant,
-    refused_since: Option<Instant>,
+    /// How long the holder has refused every dial.
+    refusing: Option<Stopwatch>,
 }
 
 impl Election {
     pub(super) fn new(now: Instant) -> Self {
-        Self { counter: 0, dial: None, due: now, refused_since: None }
+        Self { counter: 0, dial: None, due: now, refusing: None }
     }
 
     pub(super) fn deadline(&self) -> Instant {
         self.dial.as_ref().and_then(Dial::deadline).map_or(self.due, |dial| dial.min(self.due))
+    }
+
+    fn retry(&mut self, now: Instant) {
+        self.dial = None;
+        self.due = now + RETRY;
     }
 
     fn next_name(&mut self, now: Instant) {
@@ -97,13 +107,17 @@ impl Core {
                     self.journal.finding(error.with_note("this job's ranks meet at another name"));
                 }
                 Cause::FdsExhausted | Cause::WrongVersion | Cause::System => return Err(error),
-                cause => {
-                    let refused = matches!(cause, Cause::Refused | Cause::NotAPeer);
-                    election.refused_since = refused.then(|| election.refused_since.unwrap_or(now));
-                    (election.dial, election.due) = (None, now + RETRY);
-                    if election.refused_since.is_some_and(|since| now - since >= REFUSING_HOLDER) {
+                Cause::Refused | Cause::NotAPeer => {
+                    let refusing = election.refusing.get_or_insert(Stopwatch::start(now));
+                    if refusing.read(now, REFUSAL_GAP) >= REFUSING_HOLDER {
                         election.next_name(now);
+                    } else {
+                        election.retry(now);
                     }
+                }
+                _ => {
+                    election.refusing = None;
+                    election.retry(now);
                 }
             },
         }
