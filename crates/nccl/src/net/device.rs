@@ -6,8 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-use rankwire_iface::{Candidate, is_link_local};
+use rankwire_iface::{Candidate, drops_replies, is_link_local};
 use rankwire_proto::Result;
 use rankwire_socket::Target;
 use rankwire_socket::sync::Mutex;
@@ -19,6 +20,8 @@ use crate::nics::Nics;
 
 /// What NCCL assumes of a NIC that states no speed.
 const DEFAULT_MBIT: i32 = 10_000;
+/// How long a look at the route to a peer is trusted.
+const ROUTES_LAST: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(crate) struct Device {
@@ -32,6 +35,8 @@ pub(crate) struct Device {
     last_resort: IpAddr,
     /// The ports are open for as long as a comm or a listen needs them.
     acceptor: Mutex<Weak<Acceptor>>,
+    /// Peers whose answers are known to get through, and until when.
+    cleared_peers: Mutex<Vec<(IpAddr, Instant)>>,
 }
 
 impl Device {
@@ -48,6 +53,7 @@ impl Device {
             is_pinned: nics.are_named && !nic.address.is_loopback(),
             last_resort: nics.last_resort,
             acceptor: Mutex::default(),
+            cleared_peers: Mutex::default(),
         }
     }
 
@@ -80,12 +86,28 @@ impl Device {
         let bound = self.is_pinned.then(|| {
             let port = if handle.device_port == 0 { handle.port } else { handle.device_port };
             let target = Target::tcp(SocketAddr::new(theirs, port.get())).via(&self.nic.name);
-            if is_link_local(theirs) == is_link_local(self.nic.address) {
-                target.with_source(self.nic.address)
-            } else {
-                target
-            }
+            let has_source = is_link_local(theirs) == is_link_local(self.nic.address);
+            let source = has_source.then_some(self.nic.address);
+            let target = match source {
+                Some(source) => target.with_source(source),
+                None => target,
+            };
+            if self.takes_replies(theirs, source) { target.known_to_answer() } else { target }
         });
         bound.into_iter().chain(plain).collect()
+    }
+
+    /// Whether reverse-path filtering lets `peer` answer through this NIC. To ask costs a quarter
+    /// of a dial, and NCCL dials a peer many times at once.
+    fn takes_replies(&self, peer: IpAddr, source: Option<IpAddr>) -> bool {
+        let (now, mut cleared) = (Instant::now(), self.cleared_peers.lock());
+        cleared.retain(|&(_, until)| now < until);
+        if !cleared.iter().any(|&(known, _)| known == peer) {
+            if drops_replies(peer, source, &self.nic.name) {
+                return false;
+            }
+            cleared.push((peer, now + ROUTES_LAST));
+        }
+        true
     }
 }

@@ -55,6 +55,7 @@ impl Attempt {
         // Even a doomed attempt sends ARP, which can turn the peer's packets on working links to
         // the interface that drops them.
         if let (Some(address), Some(device)) = (target.address(), &target.device)
+            && !target.is_known_to_answer
             && rankwire_iface::drops_replies(address.ip(), target.source, device)
         {
             return Err(Outcome::ReversePath);

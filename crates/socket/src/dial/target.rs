@@ -17,6 +17,7 @@ pub struct Target {
     only_ipv6: Option<bool>,
     /// It starts together with the target before it.
     pub(super) abreast: bool,
+    pub(super) is_known_to_answer: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,6 +56,13 @@ impl Target {
         Self { device: Some(device.into()), ..self }
     }
 
+    /// Says that [`rankwire_iface::drops_replies`] has just cleared this target's interface, which
+    /// saves each attempt the same look at the routes.
+    #[must_use]
+    pub fn known_to_answer(self) -> Self {
+        Self { is_known_to_answer: true, ..self }
+    }
+
     /// Sends from this address, to addresses of the same family.
     #[must_use]
     pub fn with_source(self, source: IpAddr) -> Self {
@@ -74,7 +82,8 @@ impl Target {
     }
 
     fn new(place: Place) -> Self {
-        Self { place, device: None, source: None, only_ipv6: None, abreast: false }
+        let (abreast, is_known_to_answer) = (false, false);
+        Self { place, device: None, source: None, only_ipv6: None, abreast, is_known_to_answer }
     }
 
     /// Takes the family that the user has set, unless this target has its own.
