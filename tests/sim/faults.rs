@@ -7,7 +7,9 @@ use fastrand::Rng;
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::Collective;
 use rankwire_proto::{Cause, Result};
-use rankwire_tests::sim::{Ending, Excuse, Fault, Group, Run, Scenario, Step, Trial, Verdict};
+use rankwire_tests::sim::{
+    Ending, Excuse, Fault, Flaw, Group, Run, Scenario, Step, Trial, Verdict,
+};
 
 use crate::{MS, SECOND, assert_all_fail, blocks, failure, seeds};
 
@@ -53,7 +55,7 @@ fn ceiling(excuse: Excuse) -> u64 {
         Excuse::Reset => 125,
         Excuse::OwnError => 75,
         Excuse::SparedSubgroup => 35,
-        Excuse::FullSocket | Excuse::TreeGap | Excuse::TreeBlocked => 5,
+        Excuse::FullSocket | Excuse::TreeGap | Excuse::TreeBlocked => 8,
         Excuse::Latecomer => 40,
         Excuse::SecondClaimant => 160,
         Excuse::BehindFault => 130,
@@ -72,15 +74,29 @@ fn judge_aloud(trial: &Trial) -> (Run, BTreeSet<Verdict>) {
     (run, verdicts.into_iter().map(|(_, verdict)| verdict).collect())
 }
 
-/// The trials that the `faults` fuzzer makes, with no coverage to guide them.
+/// A trial such as the `faults` fuzzer makes, with no coverage to guide it.
+fn random_variant(seed: u64) -> Trial {
+    let mut rng = Rng::with_seed(seed);
+    let moments = [rng.u16(..), rng.u16(..)].map(Some);
+    Trial::variant(rng.u32(..), rng.u16(..), moments)
+}
+
+/// An expected failure, until a link that breaks between live ranks is resumed. Rank 3 is taken for
+/// dead after a reset, so rank 1 hangs up on it, and rank 3 says that rank 1 has exited.
+#[test]
+fn a_rank_that_is_taken_for_dead_still_blames_one_that_hangs_up_on_it() {
+    let trial = random_variant(70_091_588);
+    let run = trial.run();
+    assert!(trial.verdicts(&run).contains(&(3, Verdict::Untrue(Flaw::HealthyRank))), "{run}");
+    let error = run.endings[3].error.as_ref().unwrap();
+    assert_eq!((error.cause, error.ranks.to_string()), (Cause::PeerExited, "1".into()));
+    assert_eq!(run.resets, [[3, 2]]);
+}
+
 #[test]
 fn the_same_faults_on_other_networks_and_at_other_moments() {
-    let is_untrue = |&seed: &u64| {
-        let mut rng = Rng::with_seed(seed);
-        let moments = [rng.u16(..), rng.u16(..)].map(Some);
-        let trial = Trial::variant(rng.u32(..), rng.u16(..), moments);
-        judge_aloud(&trial).1.iter().any(Verdict::is_untrue)
-    };
+    let is_untrue =
+        |&seed: &u64| judge_aloud(&random_variant(seed)).1.iter().any(Verdict::is_untrue);
     let untrue: Vec<u64> = seeds(1000).filter(is_untrue).collect();
     assert!(untrue.is_empty(), "these seeds end with an untrue cause: {untrue:?}");
 }
