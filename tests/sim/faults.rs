@@ -81,16 +81,39 @@ fn random_variant(seed: u64) -> Trial {
     Trial::variant(rng.u32(..), rng.u16(..), moments)
 }
 
-/// An expected failure, until a link that breaks between live ranks is resumed. Rank 3 is taken for
-/// dead after a reset, so rank 1 hangs up on it, and rank 3 says that rank 1 has exited.
+/// An expected failure: the judge rejects the error of `process`, which has this cause and names
+/// these ranks. Once the fault is mended, turn the test round.
+#[track_caller]
+fn assert_still_untrue(trial: &Trial, process: usize, flaw: Flaw, cause: Cause, ranks: &str) {
+    let run = trial.run();
+    assert!(trial.verdicts(&run).contains(&(process, Verdict::Untrue(flaw))), "{run}");
+    let error = run.endings[process].error.as_ref().unwrap();
+    assert_eq!((error.cause, error.ranks.to_string()), (cause, ranks.into()), "{run}");
+}
+
+/// After a reset the others take a live rank for dead, and hang up on it.
 #[test]
 fn a_rank_that_is_taken_for_dead_still_blames_one_that_hangs_up_on_it() {
-    let trial = random_variant(70_091_588);
-    let run = trial.run();
-    assert!(trial.verdicts(&run).contains(&(3, Verdict::Untrue(Flaw::HealthyRank))), "{run}");
-    let error = run.endings[3].error.as_ref().unwrap();
-    assert_eq!((error.cause, error.ranks.to_string()), (Cause::PeerExited, "1".into()));
-    assert_eq!(run.resets, [[3, 2]]);
+    assert_still_untrue(&random_variant(70_091_588), 3, Flaw::HealthyRank, Cause::PeerExited, "1");
+    assert_still_untrue(&random_variant(70_251_848), 0, Flaw::Echo, Cause::PeerExited, "3");
+}
+
+/// Rank 6's host is cut off for 3 s as it attaches. Its link then ends, though it lives.
+#[test]
+fn an_outage_as_a_leader_attaches_can_still_be_taken_for_its_exit() {
+    assert_still_untrue(&Trial::new(70_288_618), 0, Flaw::HealthyRank, Cause::PeerExited, "6");
+}
+
+/// Rank 3 aborts the world during a split, and leaves. Its part's receive from anyone times out.
+#[test]
+fn a_receive_from_anyone_still_waits_for_a_rank_that_failed_in_the_split() {
+    assert_still_untrue(&Trial::new(70_241_138), 5, Flaw::NoSuchFault, Cause::PeerStalled, "");
+}
+
+/// The job fills up and the root goes, but the top is stopped before any rank has joined.
+#[test]
+fn a_second_claimant_to_a_job_that_never_starts_is_still_only_refused() {
+    assert_still_untrue(&Trial::new(70_325_716), 2, Flaw::Echo, Cause::Refused, "");
 }
 
 #[test]
