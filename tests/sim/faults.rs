@@ -87,7 +87,7 @@ fn random_variant(seed: u64) -> Trial {
 fn assert_still_untrue(trial: &Trial, process: usize, flaw: Flaw, cause: Cause, ranks: &str) {
     let run = trial.run();
     assert!(trial.verdicts(&run).contains(&(process, Verdict::Untrue(flaw))), "{run}");
-    let error = run.endings[process].error.as_ref().unwrap();
+    let error = run.endings[process].error.as_ref().expect("a verdict is on an error");
     assert_eq!((error.cause, error.ranks.to_string()), (cause, ranks.into()), "{run}");
 }
 
