@@ -25,6 +25,8 @@ use crate::error::report;
 const RECHECK: Duration = Duration::from_millis(1);
 /// How long to wait after a failed accept, as when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// How many descriptors are tried before all of the process's, of which a rank may have thousands.
+const NEARBY_DESCRIPTORS: usize = 8;
 
 /// What else to close when the last client has gone.
 pub(super) type OnRelease = Box<dyn FnOnce() + Send>;
@@ -212,9 +214,13 @@ pub(super) fn has_input<'a>(streams: impl IntoIterator<Item = &'a TcpStream>) ->
 /// key, and every user of this host can dial loopback.
 fn is_from_this_process(stream: &TcpStream) -> io::Result<bool> {
     let Some((here, caller)) = ends(stream.as_raw_fd()) else { return Ok(false) };
+    let is_caller = |fd| ends(fd) == Some((caller, here));
+    // The kernel gives out the lowest free number, so the client's is usually just below ours.
+    if (0..stream.as_raw_fd()).rev().take(NEARBY_DESCRIPTORS).any(is_caller) {
+        return Ok(true);
+    }
     for entry in sparing_stdio(|| fs::read_dir("/proc/self/fd"))? {
-        let fd = entry?.file_name().to_str().and_then(|name| name.parse().ok());
-        if fd.and_then(ends) == Some((caller, here)) {
+        if entry?.file_name().to_str().and_then(|name| name.parse().ok()).is_some_and(is_caller) {
             return Ok(true);
         }
     }
