@@ -40,6 +40,15 @@ pub(crate) fn without_descriptors<T: Send>(start: impl FnOnce() -> T + Send) -> 
     })
 }
 
+/// A background job, or one under nohup, ignores these signals, and the programs that we start would inherit that.
+pub(crate) fn stop_ignoring_terminal_signals() {
+    let default = SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty());
+    for signal in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
+        // SAFETY: the default action is no handler.
+        unsafe { sigaction(signal, &default) }.expect("a signal that can be handled");
+    }
+}
+
 /// Where any thread can open this descriptor's file again.
 pub(crate) fn path_of(descriptor: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", descriptor.as_raw_fd())

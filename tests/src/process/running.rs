@@ -36,6 +36,7 @@ impl Process {
             None => io::pipe().map(|(from, to)| (from.into(), Some(to))).expect("a pipe opens"),
         };
         let (stdout, stderr) = (MemoryFile::new(b""), MemoryFile::new(b""));
+        crate::sys::stop_ignoring_terminal_signals();
         let spawn = || {
             without_descriptors(|| {
                 let mut command = program.command()?;
