@@ -104,10 +104,10 @@ fn an_outage_as_a_leader_attaches_can_still_be_taken_for_its_exit() {
     assert_still_untrue(&Trial::new(70_288_618), 0, Flaw::HealthyRank, Cause::PeerExited, "6");
 }
 
-/// Rank 3 aborts the world during a split, and leaves. Its part's receive from anyone times out.
+/// Rank 3 aborts the world during a split, and leaves.
 #[test]
-fn a_receive_from_anyone_still_waits_for_a_rank_that_failed_in_the_split() {
-    assert_still_untrue(&Trial::new(70_241_138), 5, Flaw::NoSuchFault, Cause::PeerStalled, "");
+fn a_receive_from_anyone_does_not_wait_for_a_rank_that_failed_in_the_split() {
+    assert_true_causes(&[70_241_138]);
 }
 
 /// The job fills up and the root goes, but the top is stopped before any rank has joined.

@@ -130,3 +130,22 @@ fn nobody_waits_for_a_rank_that_can_no_longer_make_a_subgroup() {
         run.assert_ok();
     }
 }
+
+#[test]
+fn no_receive_from_anyone_waits_for_a_rank_that_left_without_making_the_subgroup() {
+    for seed in seeds(20) {
+        let leaver = seed as u32 % 4;
+        let run = Scenario::new(seed, 0..4).run(async |world| {
+            if world.rank() == leaver {
+                world.sleep(100 * MS).await;
+                world.node().abort(world.id, "it gives up");
+                return Ok(());
+            }
+            let part = world.subset(&[0, 1, 2, 3])?;
+            let error = failure(part.receive(None, 0).await, Cause::Aborted);
+            assert!(error.ranks.contains(leaver) && world.now() < 3 * SECOND, "{error}");
+            Ok(())
+        });
+        run.assert_ok();
+    }
+}

@@ -101,6 +101,10 @@ impl Calls {
         self.suspended.is_some() && self.made == 1
     }
 
+    pub(super) fn has_finished_any(&self) -> bool {
+        self.made > self.queue.len() as u64
+    }
+
     pub(super) fn has_made(&self, number: u64) -> bool {
         number < self.made
     }

@@ -4,12 +4,12 @@
 use std::time::{Duration, Instant};
 
 use super::Patience;
-use crate::Result;
 use crate::group::buffer::Buffer;
 use crate::group::link::{Role, State};
 use crate::group::request::Work;
 use crate::group::wire::Control;
 use crate::group::{Action, GroupId, Node, RequestId};
+use crate::{Error, Result};
 
 /// How long a wait lasts before its links are checked.
 const FIRST_LINK_CHECK: Duration = Duration::from_secs(1);
@@ -83,7 +83,9 @@ impl Node {
         if self.watch_tree(group, None, waited) {
             self.ask_who_is_left(group);
         }
-        self.fail_if_deserted(id);
+        if self.requests.is_pending(id) {
+            self.fail_if_deserted(id);
+        }
     }
 
     /// Checks our links in a group's tree, and has each neighbour but `asker` do the same. Returns
@@ -95,6 +97,10 @@ impl Node {
         let Some(waited) = Checks::add(&mut group.checks, self.now, waited) else { return false };
         let (neighbours, ancestors) = (group.calls.neighbours.clone(), group.ancestors.clone());
         let watch = Control::WatchAll { group: id, ancestors };
+        if let Some(failure) = neighbours.iter().find_map(|&rank| self.why_never_made(id, rank)) {
+            self.fail(id, failure);
+            return false;
+        }
         for rank in neighbours {
             if self.has_left(id, rank) {
                 continue;
@@ -105,6 +111,16 @@ impl Node {
             self.watch_link(rank, waited);
         }
         true
+    }
+
+    /// The failure that has kept a member from making a group, if it has left the job with no sign
+    /// of having made it. It can no longer be asked, as a member that is still there would be.
+    fn why_never_made(&self, id: GroupId, rank: u32) -> Option<Error> {
+        let group = self.groups.get(&id)?;
+        if !self.is_gone(rank) || group.left.contains(rank) || group.calls.has_finished_any() {
+            return None;
+        }
+        group.ancestors.iter().find_map(|&ancestor| self.failure(ancestor)).cloned()
     }
 
     pub(in crate::group) fn handle_watch_all(
