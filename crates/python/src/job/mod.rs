@@ -85,7 +85,7 @@ impl Job {
 
     /// A store that rank 0 serves, and that closes when this rank leaves.
     fn open_store(&self, py: Python<'_>) -> Outcome<Store> {
-        let store = Store::bridged(wait(py, || rankwire::store::Store::iopen(&self.0.group))?)?;
+        let store = Store::of_job(wait(py, || rankwire::store::Store::iopen(&self.0.group))?)?;
         self.0.bridge.get_or_init(|| store.0.clone());
         Ok(store)
     }

@@ -28,8 +28,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How many descriptors are tried before all of the process's, of which a rank may have thousands.
 const NEARBY_DESCRIPTORS: usize = 8;
 
-/// What else to close when the last client has gone.
-pub(super) type OnRelease = Box<dyn FnOnce() + Send>;
+/// What to close when the last client has gone.
+pub(super) type OnRelease = Box<dyn FnOnce(&Store) + Send>;
 
 pub(crate) struct Bridge {
     store: Store,
@@ -110,7 +110,7 @@ impl Bridge {
         true
     }
 
-    /// Whether the last client has gone, and the store has been closed.
+    /// Whether the last client has gone, and the store has been released.
     pub(super) fn is_released(&self) -> bool {
         self.generation.is_inherited() || self.state.lock().on_release.is_none()
     }
@@ -184,7 +184,7 @@ impl<'a> Connection<'a> {
 }
 
 impl Drop for Connection<'_> {
-    /// The last one closes the store. It stays listed meanwhile, so `settle` waits for that.
+    /// The last one releases the store. It stays listed meanwhile, so `settle` waits for that.
     fn drop(&mut self) {
         let bridge = self.bridge;
         let mut state = bridge.state.lock();
@@ -193,9 +193,7 @@ impl Drop for Connection<'_> {
         {
             drop(state);
             bridge.stop_listening();
-            // Nobody is left to hear of a failure.
-            let _ = bridge.store.close(Duration::ZERO);
-            on_release();
+            on_release(&bridge.store);
             state = bridge.state.lock();
         }
         state.clients.retain(|entry| !self.is(entry));

@@ -37,7 +37,11 @@ impl Store {
     #[new]
     fn new(py: Python<'_>, group: Py<Group>) -> Outcome<Self> {
         let store = wait(py, || Inner::iopen(&group.get().inner))?;
-        Ok(Self(Bridge::start(store, Box::new(move || drop(group.get().inner.close())))?))
+        let close = move |store: &Inner| {
+            close_unused(store);
+            let _ = group.get().inner.close();
+        };
+        Ok(Self(Bridge::start(store, Box::new(close))?))
     }
 
     #[staticmethod]
@@ -181,8 +185,14 @@ impl Store {
 }
 
 impl Store {
-    pub(crate) fn bridged(store: Inner) -> Outcome<Self> {
-        Ok(Self(Bridge::start(store, Box::new(|| ()))?))
+    fn bridged(store: Inner) -> Outcome<Self> {
+        Ok(Self(Bridge::start(store, Box::new(close_unused))?))
+    }
+
+    /// A store that its job closes. Python frees the last client as it exits, and rank 0 must go on
+    /// serving slower ranks after that.
+    pub(crate) fn of_job(store: Inner) -> Outcome<Self> {
+        Ok(Self(Bridge::start(store, Box::new(|_| ()))?))
     }
 
     /// Each write that it waits for has the store's own deadline.
@@ -217,4 +227,9 @@ impl Drop for Store {
     fn drop(&mut self) {
         self.0.stop_if_unused();
     }
+}
+
+/// Closes a store that nothing refers to, so nobody is left to hear of a failure.
+fn close_unused(store: &Inner) {
+    let _ = store.close(Duration::ZERO);
 }
