@@ -11,6 +11,8 @@ pub mod group;
 pub mod handshake;
 pub mod judge;
 mod key;
+#[doc(hidden)]
+pub mod log;
 pub mod memory;
 pub mod proxy;
 mod rank_set;

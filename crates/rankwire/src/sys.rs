@@ -1,14 +1,10 @@
 //! The crate's unsafe code.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 
-use nix::errno::Errno;
-use nix::libc;
 use rankwire_proto::group::{Buffer, Lent};
 use rankwire_proto::{Result, group::Node, group::RequestId};
-use rankwire_socket::{Poller, os_error};
 
 use crate::engine::Engine;
 
@@ -56,19 +52,9 @@ pub(crate) fn call_with(
     Ok((outcome.from, outcome.len))
 }
 
-/// Sets whether `outer`, which watches `inner`, wakes while `inner` has events.
-pub(crate) fn set_nested_interest(outer: &Poller, inner: &Poller, wakes: bool) -> Result<()> {
-    let mut event =
-        libc::epoll_event { events: if wakes { libc::EPOLLIN as u32 } else { 0 }, u64: 0 };
-    let (outer, inner) = (outer.as_fd().as_raw_fd(), inner.as_fd().as_raw_fd());
-    // SAFETY: both descriptors are borrowed for the call, and the kernel only reads `event`.
-    let result = unsafe { libc::epoll_ctl(outer, libc::EPOLL_CTL_MOD, inner, &mut event) };
-    Errno::result(result).map(drop).map_err(|errno| os_error("hand the sockets over", errno))
-}
-
 /// Has a normal exit call `function`, as does unloading this library.
 #[cfg(feature = "log")]
 pub(crate) fn at_exit(function: extern "C" fn()) {
     // SAFETY: the function takes nothing, and the C library calls it before its code is unloaded.
-    unsafe { libc::atexit(function) };
+    unsafe { nix::libc::atexit(function) };
 }

@@ -40,6 +40,8 @@ mod listener;
 mod options;
 mod poller;
 mod random;
+#[doc(hidden)]
+pub mod reactor;
 pub mod settings;
 mod stdio;
 mod stream;

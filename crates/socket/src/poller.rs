@@ -9,7 +9,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use nix::errno::Errno;
 use nix::poll::{PollFlags, PollTimeout};
-use nix::sys::epoll::EpollEvent;
+use nix::sys::epoll::{EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rankwire_proto::{Error, Result};
 
@@ -51,6 +51,22 @@ impl Poller {
     pub fn watch(&self, fd: BorrowedFd, key: u64) -> Result<()> {
         let watch = Registration::new(self, key)?.add(fd, 0, false);
         watch.map_err(|error| os_error("watch a descriptor", error))
+    }
+
+    /// A set that holds only `inner`, and ignores it until [`Self::set_nested_interest`].
+    pub(crate) fn around(inner: &Poller) -> Result<Self> {
+        let outer = Self::new()?;
+        outer.watch(inner.as_fd(), 0)?;
+        outer.set_nested_interest(inner, false)?;
+        Ok(outer)
+    }
+
+    /// Sets whether a wait on this set ends while `inner` has events. It is level-triggered.
+    pub(crate) fn set_nested_interest(&self, inner: &Poller, wakes: bool) -> Result<()> {
+        let flags = if wakes { EpollFlags::EPOLLIN } else { EpollFlags::empty() };
+        let event = EpollEvent::new(flags, 0);
+        crate::sys::io::epoll_ctl(self.as_fd(), libc::EPOLL_CTL_MOD, inner.as_fd(), event)
+            .map_err(|errno| os_error("hand the sockets over", errno))
     }
 
     /// Whether this was made before a fork and we are the child, where it is dead.

@@ -1,9 +1,8 @@
-//! What an engine has to say. It is logged once the lock is free, because a subscriber is the
-//! application's code, and may be slow or call us back.
+//! What an engine has found wrong, kept for the caller and for `rankwire status`.
 
 use std::time::Instant;
 
-use rankwire_proto::Error;
+use rankwire_proto::{Error, log};
 
 /// How many findings of each cause are kept for the caller, so that strangers crowd out no other.
 /// All are logged.
@@ -11,15 +10,9 @@ const KEPT: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Journal {
-    unlogged: Vec<Entry>,
     findings: Vec<Error>,
     /// The last warning about a long wait.
     long_wait: Option<(Error, Instant)>,
-}
-
-pub(super) enum Entry {
-    Warning(Error),
-    Note(String),
 }
 
 impl Journal {
@@ -47,31 +40,16 @@ impl Journal {
     }
 
     pub(super) fn warn(&mut self, warning: Error) {
-        self.unlogged.push(Entry::Warning(warning));
+        log::warn!(target: "rankwire", "{warning}");
     }
 
     /// A line for the `info` level, which is made only if someone listens.
     pub(super) fn note(&mut self, line: impl FnOnce() -> String) {
-        if tracing::enabled!(target: "rankwire", tracing::Level::INFO) {
-            self.unlogged.push(Entry::Note(line()));
-        }
+        log::info!(target: "rankwire", "{}", line());
     }
 
     pub(super) fn findings(&self) -> &[Error] {
         &self.findings
-    }
-
-    pub(super) fn take_unlogged(&mut self) -> Vec<Entry> {
-        std::mem::take(&mut self.unlogged)
-    }
-}
-
-pub(super) fn log(entries: Vec<Entry>) {
-    for entry in entries {
-        match entry {
-            Entry::Warning(warning) => tracing::warn!(target: "rankwire", "{warning}"),
-            Entry::Note(line) => tracing::info!(target: "rankwire", "{line}"),
-        }
     }
 }
 
@@ -87,6 +65,5 @@ mod tests {
         (0..100).for_each(|n| journal.finding(Error::new(Cause::Stranger, n.to_string())));
         journal.finding(Error::new(Cause::RouteMismatch, "late"));
         assert_eq!(journal.findings()[KEPT..], [Error::new(Cause::RouteMismatch, "late")]);
-        assert_eq!(journal.take_unlogged().len(), 101);
     }
 }

@@ -7,13 +7,11 @@ use rankwire_proto::clock::Stopwatch;
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::{GroupId, Members, PeerId, RequestId};
 use rankwire_proto::{Cause, Error, Result};
-use rankwire_socket::sync::{Mutex, MutexGuard};
-use rankwire_socket::{Events, Generation, Waker};
+use rankwire_socket::reactor::Reactor;
 
-use super::core::{Core, Key};
-use super::parking::{Interest, Parking};
+use super::core::Core;
 use super::venue::{RootPlace, Venue};
-use super::{EVENTS_PER_WAIT, Engine, Locked, Patience, Standby, State};
+use super::{Engine, Interest, Locked, Patience, State};
 use crate::root::Root;
 use crate::{Settings, UniqueId};
 
@@ -32,21 +30,10 @@ impl Engine {
         nranks: u32,
     ) -> Result<(Arc<Self>, RequestId)> {
         let (core, join) = Core::new(Venue::new(settings.clone(), id, nranks)?, rank, nranks)?;
-        let (poller, waker) = (core.poller.clone(), Waker::new(&core.poller, Key::Waker.into())?);
-        settings.cancel().into_iter().for_each(|cancel| cancel.subscribe(&waker));
-        let state = Mutex::new(State {
-            core,
-            events: Some(Events::with_capacity(EVENTS_PER_WAIT)),
-            driver: (Interest::Other, None),
-            parking: Parking::default(),
-            standby: None,
-            root: None,
-            handles: 0,
-            closed: false,
-            breakdown: None,
-        });
-        let generation = Generation::current();
-        let engine = Arc::new(Self { state, poller, waker, settings, generation });
+        let poller = core.poller.clone();
+        let state = State { core, root: None, handles: 0 };
+        let reactor = Arc::new(Reactor::new(state, poller, settings.cancel().cloned())?);
+        let engine = Arc::new(Self { reactor, settings });
 
         let mut locked = engine.lock()?;
         if let RootPlace::Fixed(address) = &locked.venue.root
@@ -67,7 +54,7 @@ impl Engine {
     /// Counts a new `Group`.
     pub(crate) fn add_handle(&self) -> Result<()> {
         let mut locked = self.lock()?;
-        if locked.state.closed || locked.node.is_leaving() {
+        if locked.state.is_closed() || locked.node.is_leaving() {
             return Err(Error::invalid("the group is closed"));
         }
         locked.state.handles += 1;
@@ -92,7 +79,7 @@ impl Engine {
             );
             root.fail(verdict, if early { LATECOMERS } else { Duration::ZERO });
         }
-        let _ = locked.poll_once();
+        let _ = locked.state.poll_once();
         if is_starved {
             // As the ranks that have been told go, those in the accept queue can be told too.
             let _ = locked.wait(Patience::Until(locked.now + LATECOMERS), |_| None::<()>);
@@ -131,7 +118,8 @@ impl Locked<'_> {
             self.state.check_breakdown()?;
             // Peers would take a rank that goes with no goodbye for one that has crashed.
             self.node.hurry(id, reason);
-            self.wait_until(Interest::Request(id), None, None, |core| core.node.poll_request(id))
+            let ended = |state: &mut State| state.core.node.poll_request(id);
+            self.state.wait_uncancelled(Interest::Request(id), None, ended)
         });
         result?.transpose().map(drop)
     }
@@ -178,33 +166,11 @@ impl Locked<'_> {
 
     fn shut_down(mut self) {
         let until = Some(self.now + PENDING_CALLERS);
-        let no_callers = |core: &mut Core| (!core.listeners.has_pending()).then_some(());
-        if self.wait_until(Interest::Other, until, None, no_callers).is_ok() {
+        let no_callers = |state: &mut State| (!state.core.listeners.has_pending()).then_some(());
+        if self.state.wait_uncancelled(Interest::Other, until, no_callers).is_ok() {
             self.pump();
         }
-        self.close_everything();
-    }
-
-    /// Ends the rank at once, after a fault of our own. Its peers see it crash, and its callers get
-    /// `error`.
-    pub(super) fn break_down(&mut self, error: Error) {
-        if self.state.breakdown.is_none() {
-            self.state.breakdown =
-                Some(error.with_note("this rank has dropped all its connections"));
-            self.close_everything();
-        }
-    }
-
-    fn close_everything(&mut self) {
-        self.state.closed = true;
-        self.close();
-        let sinks = self.close_services();
-        self.wake_all();
-        let (standby, root) = (self.state.standby.take(), self.state.root.take());
-        MutexGuard::unlocked(&mut self.state, || {
-            drop((sinks, root));
-            standby.into_iter().for_each(Standby::stop);
-        });
+        self.state.close();
     }
 }
 

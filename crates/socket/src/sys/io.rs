@@ -135,6 +135,19 @@ pub(crate) fn epoll_wait(
     nix::errno::Errno::result(count).map(|count| count as usize)
 }
 
+/// Adds `fd` to an epoll descriptor that is only borrowed, changes its `event`, or removes it.
+pub(crate) fn epoll_ctl(
+    epoll: BorrowedFd,
+    operation: libc::c_int,
+    fd: BorrowedFd,
+    mut event: EpollEvent,
+) -> nix::Result<()> {
+    let event = (&raw mut event).cast();
+    // SAFETY: `EpollEvent` is a transparent `epoll_event`, which the kernel only reads.
+    let result = unsafe { libc::epoll_ctl(epoll.as_raw_fd(), operation, fd.as_raw_fd(), event) };
+    Errno::result(result).map(drop)
+}
+
 /// Whether all of the descriptors 0 to 2 are open, and not only as a path, in one system call.
 pub(crate) fn is_stdio_open() -> bool {
     let mut fds = [0, 1, 2].map(|fd| libc::pollfd { fd, events: 0, revents: 0 });
