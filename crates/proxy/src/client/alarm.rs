@@ -9,14 +9,14 @@ use rankwire_socket::{Cancel, Error};
 #[derive(Clone, Debug, Default)]
 pub struct Alarm {
     error: Arc<OnceLock<Error>>,
-    pub(super) bell: Cancel,
+    pub(super) raised: Cancel,
 }
 
 impl Alarm {
     /// Raises it. Only the first error counts.
     pub fn raise(&self, error: Error) {
         self.error.get_or_init(|| error);
-        self.bell.set();
+        self.raised.set();
     }
 
     /// The error, once it has been raised.

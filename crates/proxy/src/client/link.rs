@@ -1,42 +1,40 @@
-//! A client's socket, and the waiting on it.
+//! A client's socket, as the state of a reactor.
 //!
-//! There is no thread here. One waiting caller drives the socket for all, and the others park.
+//! There is no thread here: the socket advances only while some caller drives the reactor.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rankwire_proto::proxy::Caller;
-use rankwire_socket::sync::{Condvar, Mutex, MutexGuard};
-use rankwire_socket::{
-    Cause, Connection, Deadline, Error, Events, Poller, Received, Result, Waker,
-};
+use rankwire_socket::reactor::{Driven, Guard, Reactor};
+use rankwire_socket::{Cause, Connection, Deadline, Error, Events, Poller, Received, Result};
 
 use super::{ClientOptions, Connector};
 use crate::transport;
 
 const SOCKET: u64 = 1;
-const WAKE: u64 = 2;
 /// A connector cannot be woken, so it runs in slices that are short enough for an abort.
 const DIAL_SLICE: Duration = Duration::from_millis(50);
 
 pub(super) struct Link {
     pub(super) options: ClientOptions,
-    pub(super) poller: Poller,
-    waker: Waker,
-    state: Mutex<State>,
-    driven: Condvar,
+    reactor: Reactor<State>,
 }
+
+pub(super) type Locked<'a> = Guard<'a, State>;
 
 pub(super) struct State {
     pub(super) caller: Caller<OwnedFd>,
     pub(super) socket: Socket,
-    /// The driver takes this, so it is `None` while there is one.
-    events: Option<Events>,
     buffer: Vec<u8>,
+    /// Counts the changes that may end a wait: an advance, a slice of the dial, or a failure.
+    changes: u64,
+    /// How many of those the waiting threads have been woken for.
+    announced: u64,
 }
 
 pub(super) enum Socket {
-    /// The driver takes the connector while it runs it.
+    /// A thread takes the connector while it runs it.
     Dialling(Option<Box<dyn Connector>>),
     Open(Connection),
     Failed(Error),
@@ -45,97 +43,136 @@ pub(super) enum Socket {
 impl Link {
     pub(super) fn new(socket: Socket, options: ClientOptions) -> Result<Self> {
         let poller = Poller::new()?;
-        let waker = Waker::new(&poller, WAKE)?;
-        let bell = options.alarm.as_ref().map(|alarm| &alarm.bell);
-        options.cancel.iter().chain(bell).for_each(|cancel| cancel.subscribe(&waker));
-        let events = Some(Events::with_capacity(2));
-        let mut state = State { caller: Caller::default(), socket, events, buffer: Vec::new() };
+        let mut state = State {
+            caller: Caller::default(),
+            socket,
+            buffer: Vec::new(),
+            changes: 0,
+            announced: 0,
+        };
         if let Socket::Open(connection) = &mut state.socket {
             connection.register(&poller, SOCKET)?;
             state.send();
         }
-        Ok(Self { options, poller, waker, state: Mutex::new(state), driven: Condvar::new() })
-    }
-
-    pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        // In a forked child, the lock may be held by a thread that is not there.
-        if self.poller.is_inherited() {
-            return Err(Error::invalid("this proxy client was made before a fork"));
+        let reactor = Reactor::new(state, poller, options.cancel.clone())?;
+        if let Some(alarm) = &options.alarm {
+            alarm.raised.subscribe(reactor.waker());
         }
-        Ok(self.state.lock())
+        Ok(Self { options, reactor })
     }
 
-    /// Sends what is queued, from a thread that is not the driver.
-    pub(super) fn send(&self, state: &mut MutexGuard<State>) {
+    pub(super) fn lock(&self) -> Result<Locked<'_>> {
+        self.reactor.lock()
+    }
+
+    /// Sends what is queued, without sleeping.
+    pub(super) fn send(&self, state: &mut Locked) {
         state.send();
-        if state.events.is_none() {
-            if let Socket::Failed(_) = state.socket {
-                self.waker.wake();
-            }
-        } else if !state.caller.outbox.is_empty() {
+        if !state.caller.outbox.is_empty() {
             // The service may be waiting for us to read, or the dial for its next step.
-            self.drive(state, Duration::ZERO);
+            self.wait_for_change(state, Duration::ZERO);
         }
     }
 
-    /// Fails the link, and ends every wait on it.
-    pub(super) fn fail(&self, state: &mut State, error: Error) {
-        state.fail(error);
-        self.waker.wake();
-        self.driven.notify_all();
-    }
-
-    /// Lets the socket make progress once, for no longer than `timeout`.
-    pub(super) fn drive(&self, state: &mut MutexGuard<State>, timeout: Duration) {
-        let Some(mut events) = state.events.take() else {
-            self.driven.wait_for(state, timeout);
-            return;
+    /// Advances the dial or the socket until something has changed, for no longer than `timeout`.
+    pub(super) fn wait_for_change(&self, state: &mut Locked, timeout: Duration) {
+        let result = if let Socket::Dialling(connector) = &mut state.socket
+            && let Some(connector) = connector.take()
+        {
+            self.dial(state, connector, timeout)
+        } else if timeout.is_zero() {
+            state.poll_once()
+        } else {
+            let seen = state.changes;
+            let has_changed = |state: &mut State| (state.changes != seen).then_some(());
+            state.wait((), Instant::now().checked_add(timeout), has_changed).map(drop)
         };
-        let outcome = match &mut state.socket {
-            Socket::Dialling(connector) => {
-                let connector = connector.take();
-                connector.map_or(Ok(()), |connector| self.dial(state, connector, timeout))
-            }
-            Socket::Open(connection) => {
-                let timeout = Some(if connection.is_readable() { Duration::ZERO } else { timeout });
-                let waited = MutexGuard::unlocked(state, || self.poller.wait(&mut events, timeout));
-                if let Socket::Open(connection) = &mut state.socket {
-                    let events = events.iter().filter(|event| event.key() == SOCKET);
-                    events.for_each(|event| connection.handle_event(&event));
-                }
-                waited.and_then(|()| state.receive())
-            }
-            Socket::Failed(_) => Ok(()),
-        };
-        match outcome {
-            Ok(()) => state.send(),
-            Err(error) => state.fail(error),
+        // The cancel flag ends only a wait, and the caller looks at it next.
+        if let Err(error) = result
+            && error.cause != Cause::Cancelled
+        {
+            state.fail(error);
         }
-        state.events = Some(events);
-        self.driven.notify_all();
     }
 
+    /// Runs one slice of the dial, with the lock free.
     fn dial(
         &self,
-        state: &mut MutexGuard<State>,
+        state: &mut Locked,
         mut connector: Box<dyn Connector>,
         timeout: Duration,
     ) -> Result<()> {
         let deadline = Deadline::after(timeout.min(DIAL_SLICE));
-        let dialled = match MutexGuard::unlocked(state, || connector.progress(&deadline)) {
+        let dialled = match state.unlocked(|| connector.progress(&deadline))? {
             Err(error) if error.cause == Cause::Cancelled => None,
             dialled => dialled?,
         };
+        // Another thread may have aborted the client meanwhile.
         if let Socket::Dialling(_) = state.socket {
             state.socket = match dialled {
                 Some(mut connection) => {
-                    connection.register(&self.poller, SOCKET)?;
+                    connection.register(self.reactor.poller(), SOCKET)?;
                     Socket::Open(connection)
                 }
                 None => Socket::Dialling(Some(connector)),
             };
+            state.changes += 1;
+            state.send();
         }
         Ok(())
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reactor.poller().as_fd()
+    }
+}
+
+impl Driven for State {
+    /// Every change wakes every waiting thread.
+    type Interest = ();
+
+    const NAME: &'static str = "proxy client";
+    /// The socket and the waker.
+    const EVENTS_PER_WAIT: usize = 2;
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        match &self.socket {
+            // No event will come for bytes that have been announced already.
+            Socket::Open(connection) if connection.is_readable() => Some(Instant::now()),
+            _ => None,
+        }
+    }
+
+    fn advance(&mut self, events: &Events) {
+        self.changes += 1;
+        let Socket::Open(connection) = &mut self.socket else { return };
+        for event in events.iter().filter(|event| event.key() == SOCKET) {
+            connection.handle_event(&event);
+        }
+        match self.receive() {
+            Ok(()) => self.send(),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// Callers send for themselves, because `Client::queue` holds calls back to batch them.
+    fn flush(&mut self) {}
+
+    fn drain_news(&mut self, mut wake: impl FnMut(())) {
+        if self.announced != self.changes {
+            self.announced = self.changes;
+            wake(());
+        }
+    }
+
+    fn close(&mut self) {
+        self.fail(Error::invalid("the proxy client is closed"));
     }
 }
 
@@ -181,13 +218,17 @@ impl State {
     }
 
     /// Keeps the first failure, and closes the socket and any descriptors that were on their way.
-    fn fail(&mut self, error: Error) {
+    pub(super) fn fail(&mut self, error: Error) {
         if !matches!(self.socket, Socket::Failed(_)) {
-            let farewell = self.caller.farewell();
-            self.socket =
-                Socket::Failed(farewell.map_or(error, |it| Error::new(it.cause, &it.text)));
+            self.socket = Socket::Failed(match self.caller.farewell() {
+                Some(farewell) => Error::new(farewell.cause, &farewell.text),
+                None => error,
+            });
         }
-        (self.caller.outbox, self.caller.decoder, self.buffer) = Default::default();
+        self.caller.outbox = Default::default();
+        self.caller.decoder = Default::default();
+        self.buffer = Vec::new();
+        self.changes += 1;
     }
 }
 

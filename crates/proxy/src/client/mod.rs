@@ -16,13 +16,12 @@ use bytes::Bytes;
 use rankwire_proto::error::Party;
 use rankwire_proto::memory;
 use rankwire_proto::proxy::{Refusal, SHARE_FROM};
-use rankwire_socket::sync::MutexGuard;
 use rankwire_socket::{Cancel, Cause, Connection, Dial, Error, Result, os_error};
 
 pub use self::alarm::Alarm;
 pub use self::connector::Connector;
 use self::connector::TimedDial;
-use self::link::{Link, Socket, State};
+use self::link::{Link, Locked, Socket, State};
 pub use self::request::Request;
 use self::wait::Wait;
 
@@ -165,7 +164,7 @@ impl Client {
         if let Ok(mut state) = self.0.lock() {
             state.caller.say_goodbye();
             state.send();
-            self.0.fail(&mut state, error);
+            state.fail(error);
         }
     }
 
@@ -214,11 +213,7 @@ impl Client {
     }
 
     /// Checks that a request can be sent, and copies its descriptors.
-    fn admit(
-        &self,
-        request: &Request,
-        is_post: bool,
-    ) -> Result<(MutexGuard<'_, State>, Vec<OwnedFd>)> {
+    fn admit(&self, request: &Request, is_post: bool) -> Result<(Locked<'_>, Vec<OwnedFd>)> {
         let (options, label) = (&self.0.options, request.label);
         let refused = |refusal| options.refused(label, &refusal);
         let mut state = self.0.lock()?;
@@ -249,7 +244,7 @@ impl Client {
 
 impl AsFd for Client {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.poller.as_fd()
+        self.0.as_fd()
     }
 }
 

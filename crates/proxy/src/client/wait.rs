@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use rankwire_proto::clock::{Stopwatch, tick};
 use rankwire_proto::error::{Party, Phase};
 use rankwire_proto::judge::seconds;
+use rankwire_proto::log;
 use rankwire_proto::proxy::Refusal;
-use rankwire_socket::sync::MutexGuard;
-use rankwire_socket::{Cancel, Cause, Error, Result};
+use rankwire_socket::{Cause, Error, Result};
 
-use super::link::{Link, Socket, State};
+use super::link::{Link, Locked, Socket, State};
 use super::request::Label;
 use super::{Alarm, ClientOptions};
 
@@ -43,11 +43,13 @@ impl Wait {
     pub(super) fn run<T>(
         &mut self,
         link: &Link,
-        state: &mut MutexGuard<State>,
+        state: &mut Locked,
         patience: Duration,
         mut outcome: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<Option<T>> {
-        let (options, mut until) = (&link.options, None);
+        let options = &link.options;
+        // The stopwatch's reading at which `patience` ends, from the first pass on.
+        let mut until = None;
         if !state.caller.outbox.is_empty() {
             link.send(state);
         }
@@ -56,7 +58,9 @@ impl Wait {
                 return Ok(Some(outcome));
             }
             options.check(self.label, state)?;
-            options.cancel.as_ref().map_or(Ok(()), Cancel::check)?;
+            if let Some(cancel) = &options.cancel {
+                cancel.check()?;
+            }
             let waited = self.waited();
             // A dial that has the same time limit is about to say more than this wait could.
             let is_dialling = matches!(state.socket, Socket::Dialling(_));
@@ -74,18 +78,18 @@ impl Wait {
             }
             let wake = self.next_check.min(timeout).min(until.unwrap_or_default());
             let wake = wake.min(waited + tick(Some(self.timeout)));
-            link.drive(state, wake.saturating_sub(waited));
+            link.wait_for_change(state, wake.saturating_sub(waited));
         }
     }
 
-    fn watch(&mut self, link: &Link, state: &mut MutexGuard<State>, waited: Duration) {
+    fn watch(&mut self, link: &Link, state: &mut Locked, waited: Duration) {
         self.next_check = waited + LINK_CHECK_EVERY;
         let now = Instant::now();
         state.check_link(now, now - waited);
         link.send(state);
         if waited >= self.next_warning {
             self.next_warning = waited * 3;
-            tracing::warn!("still waiting: {}", self.stalled(&link.options, state));
+            log::warn!("still waiting: {}", self.stalled(&link.options, state));
         }
     }
 
@@ -120,7 +124,8 @@ impl Wait {
 }
 
 impl ClientOptions {
-    /// The alarm comes first, since a socket that has closed is often only its echo.
+    /// Fails if the alarm is raised or the socket has failed. The alarm comes first, because a
+    /// closed socket is often only a consequence of the failure that raised it.
     pub(super) fn check(&self, label: Label, state: &State) -> Result<()> {
         match (self.alarm.as_ref().and_then(Alarm::error), &state.socket) {
             (Some(error), _) | (None, Socket::Failed(error)) => {

@@ -37,7 +37,6 @@ use crate::{Cancel, Events, Generation, MAX_KEY, Poller, Waker};
 
 /// The poller key of the reactor's own waker. A [`Driven`] ignores its events.
 pub const WAKER_KEY: u64 = MAX_KEY;
-const EVENTS_PER_WAIT: usize = 128;
 
 /// The state that a [`Reactor`] drives. Every method runs under the lock, and must not sleep.
 pub trait Driven {
@@ -46,6 +45,8 @@ pub trait Driven {
 
     /// What errors call this state: "group", for one.
     const NAME: &'static str;
+    /// How many events one advance takes. The rest come with the next.
+    const EVENTS_PER_WAIT: usize = 128;
 
     /// Called when a thread has taken the lock, for a state that keeps the time.
     fn read_clock(&mut self) {}
@@ -128,7 +129,7 @@ impl<D: Driven> Reactor<D> {
         }
         let shared = Mutex::new(Shared {
             driven,
-            events: Some(Events::with_capacity(EVENTS_PER_WAIT)),
+            events: Some(Events::with_capacity(D::EVENTS_PER_WAIT)),
             sleeper: None,
             parking: Parking::new(),
             standby: None,
