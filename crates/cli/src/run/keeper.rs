@@ -98,13 +98,10 @@ fn serve(
     let (signals, has_terminal) = (sys::catch_signals()?, File::open("/dev/tty").is_ok());
     // Some sandboxes have no such call. The keeper then loses sight of orphans only.
     let _ = prctl::set_child_subreaper(true);
-    let mut command = sys::command(words, inheritance);
-    sys::tie_to_this_process(command.envs(receive::<Variables>(&socket)?));
-    let child = match command.spawn() {
-        Ok(child) => child.id().cast_signed(),
+    let command = match sys::spawn(words, &receive(&socket)?, inheritance) {
+        Ok(pid) => pid,
         Err(error) => return send(&socket, &Err::<i32, _>(Ending::not_started(&error))),
     };
-    let command = Pid::from_raw(child);
     let mut custody = Custody {
         socket,
         signals,

@@ -1,9 +1,10 @@
 //! What `/proc` knows of processes.
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::io::Read;
+use std::ops::Range;
+use std::sync::LazyLock;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -25,17 +26,16 @@ pub(super) fn signal_descendants(ancestor: Pid, signal: Signal) {
     }
 }
 
-/// Gives this process another name and command line, so that `pkill -f rankwire` passes it by.
-pub(super) fn rename(name: &CStr) {
-    let overwrite_arguments = || {
-        let stat = fs::read("/proc/self/stat").ok()?;
-        let (start, end) = (field(&stat, ARGUMENTS_START)?, field(&stat, ARGUMENTS_END)?);
-        let mut title = name.to_bytes().to_vec();
-        title.resize(end.checked_sub(start + 1)? as usize, 0);
-        File::options().write(true).open("/proc/self/mem").ok()?.write_all_at(&title, start).ok()
-    };
-    // Where a sandbox forbids either, the old name does little harm.
-    let _ = (nix::sys::prctl::set_name(name), overwrite_arguments());
+/// Where this process's arguments are in its memory. It is empty if `/proc` does not tell.
+pub(super) fn command_line() -> Range<usize> {
+    fn read() -> Option<Range<usize>> {
+        // `fs::read` would start with small reads, since the file reports no size.
+        let mut stat = Vec::with_capacity(1024);
+        File::open("/proc/self/stat").ok()?.read_to_end(&mut stat).ok()?;
+        Some(field(&stat, ARGUMENTS_START)? as usize..field(&stat, ARGUMENTS_END)? as usize)
+    }
+    static RANGE: LazyLock<Range<usize>> = LazyLock::new(|| read().unwrap_or_default());
+    RANGE.clone()
 }
 
 fn children_by_parent() -> BTreeMap<Pid, Vec<Pid>> {

@@ -1,23 +1,34 @@
 //! The calls on processes and signals that need `unsafe`.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, OsString};
+use std::convert::Infallible;
+use std::ffi::{CStr, CString, OsString};
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, clone};
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork, getpid, getppid};
+
+use super::environment::Variables;
+use super::processes;
+
+/// Far more than execvp needs for a path. Pages that are never touched cost nothing.
+const CHILD_STACK: usize = 256 << 10;
 
 /// A fork of this process, and our end of a socket to it. Dropping it kills the fork.
 pub(super) struct Helper {
@@ -39,13 +50,14 @@ impl Helper {
         serve: impl FnOnce(UnixStream) -> io::Result<()>,
     ) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
+        let command_line = processes::command_line();
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         // SAFETY: the only other thread that can exist is the log's. The child never logs, and libc
         // keeps its allocator usable across a fork.
         let forked = unsafe { fork() };
         if let Ok(ForkResult::Child) = forked {
             drop(ours);
-            super::processes::rename(name);
+            rename(name, command_line);
             let served = catch_unwind(AssertUnwindSafe(|| serve(theirs)));
             // SAFETY: it takes no pointer. The parent's exit handlers and buffers must not run twice.
             unsafe { libc::_exit(i32::from(!matches!(served, Ok(Ok(()))))) }
@@ -75,34 +87,91 @@ impl Inheritance {
             sigchld: sigchld.unwrap_or(SigHandler::SigDfl),
         }
     }
+
+    /// Call it only just before an exec. Rust ignores SIGPIPE for its own sake, and Python SIGXFSZ.
+    fn restore(self) -> nix::Result<()> {
+        // SAFETY: exec follows, so no handler will run.
+        unsafe {
+            signal(Signal::SIGCHLD, self.sigchld)?;
+            signal(Signal::SIGPIPE, SigHandler::SigDfl)?;
+            signal(Signal::SIGXFSZ, SigHandler::SigDfl)?;
+        }
+        self.mask.thread_set_mask()
+    }
+}
+
+/// Gives a helper another name and command line, so that `pkill -f rankwire` passes it by.
+fn rename(name: &CStr, command_line: Range<usize>) {
+    // Where a sandbox forbids this or hides the command line, the old name does little harm.
+    let _ = prctl::set_name(name);
+    if command_line.is_empty() {
+        return;
+    }
+    let start = std::ptr::with_exposed_provenance_mut::<u8>(command_line.start);
+    // SAFETY: the kernel put the arguments there, at the top of the first stack, which is writable
+    // and never unmapped. A helper has one thread, and works on its own copy of them.
+    let bytes = unsafe { std::slice::from_raw_parts_mut(start, command_line.len()) };
+    let shown = name.count_bytes().min(bytes.len() - 1);
+    bytes.fill(0);
+    bytes[..shown].copy_from_slice(&name.to_bytes()[..shown]);
 }
 
 /// `words` as a command that starts with the signal state which this process started with.
 pub(super) fn command(words: &[OsString], inheritance: Inheritance) -> Command {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
-    let restore = move || {
-        // SAFETY: exec follows, so no handler will run. Python ignores SIGXFSZ for its own sake.
-        unsafe {
-            signal(Signal::SIGCHLD, inheritance.sigchld)?;
-            signal(Signal::SIGXFSZ, SigHandler::SigDfl)?;
-        }
-        Ok(inheritance.mask.thread_set_mask()?)
-    };
     // SAFETY: the closure makes only system calls.
-    unsafe { command.pre_exec(restore) };
+    unsafe { command.pre_exec(move || Ok(inheritance.restore()?)) };
     command
 }
 
-/// Has the kernel kill `command` if the process that spawns it dies.
-pub(super) fn tie_to_this_process(command: &mut Command) {
+/// Starts `words` with `variables` added, as a child that the kernel kills if this process dies.
+/// Only a [`Helper`] may call it, since that has one thread and all signals blocked.
+///
+/// The child borrows our memory until its exec, as in `posix_spawn`, which cannot set a death
+/// signal. `Command` would fork, and so copy an address space only to throw it away.
+pub(super) fn spawn(
+    words: &[OsString],
+    variables: &Variables,
+    inheritance: Inheritance,
+) -> io::Result<Pid> {
+    for (name, value) in variables {
+        // SAFETY: a helper has no other thread.
+        unsafe { std::env::set_var(name, value) };
+    }
+    let words = words.iter().map(|word| CString::new(word.as_bytes()));
+    let words = words.collect::<Result<Vec<_>, _>>()?;
+    let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
     let parent = getpid();
-    let tie = move || {
+    let exec = || -> nix::Result<Infallible> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        if getppid() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
+        if getppid() != parent {
+            return Err(Errno::ESRCH);
+        }
+        inheritance.restore()?;
+        // SAFETY: `argv` is C strings that outlive the call, and then a null.
+        unsafe { libc::execvp(argv[0], argv.as_ptr()) };
+        Err(Errno::last())
     };
-    // SAFETY: the closure makes only system calls.
-    unsafe { command.pre_exec(tie) };
+    let failure = AtomicI32::new(0);
+    let child = Box::new(|| {
+        let Err(errno) = exec();
+        failure.store(errno as i32, Relaxed);
+        127
+    });
+    // For a script with no `#!`, execvp copies the arguments' pointers to the stack.
+    let mut stack = vec![0; CHILD_STACK + size_of_val(&argv[..])];
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+    // SAFETY: our only thread sleeps until the child has left our memory, and the child makes only
+    // system calls, on a stack that has room for them.
+    let pid = unsafe { clone(child, &mut stack, flags, Some(libc::SIGCHLD)) }?;
+    match failure.load(Relaxed) {
+        0 => Ok(pid),
+        errno => {
+            waitpid(pid, None)?;
+            Err(io::Error::from_raw_os_error(errno))
+        }
+    }
 }
 
 /// The next change of any child, if one is waiting. nix's own call fails on a real-time signal.
