@@ -81,12 +81,27 @@ fn ranks_that_finish_first_disturb_nobody_and_a_later_failure_still_reaches_all(
 
 #[test]
 #[ignore = "needs root"]
+fn a_failure_reaches_all_after_the_first_rank_of_every_host_has_finished() {
+    let hosts = Lab::new().cluster(3);
+    let mut running = start(&job(&hosts, 3, "node0", "--grace 0", OBEY));
+    for rank in [6, 3, 0] {
+        order(&hosts[rank / 3], rank, "exit 0");
+        running.remove(rank).wait().assert_ok();
+    }
+    order(&hosts[2], 8, "exit 7");
+    for rank in &running.wait()[..5] {
+        assert!(rank.stderr.contains("rank 8 (node2"), "{rank:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_host_that_goes_silent_is_named_on_all_the_others() {
     let hosts = Lab::new().cluster(4);
-    let job = job(&hosts, 1, "node0", "--grace 0", OBEY).env("RANKWIRE_LINK_TIMEOUT", "2");
+    let job = job(&hosts, 3, "node0", "--grace 0", OBEY).env("RANKWIRE_LINK_TIMEOUT", "2");
     let running = start(&job);
     hosts[0].nic("eth0").cut();
-    for rank in &running.wait()[1..] {
+    for rank in &running.wait()[3..] {
         assert!(
             rank.stderr.contains("[link-lost]") && rank.stderr.contains("rank 0 (node0"),
             "{rank:?}"
