@@ -1,14 +1,14 @@
 //! The NICs that NCCL should use, for both plugins.
 
 use std::net::IpAddr;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use rankwire_iface::{Candidate, Host, Kind, Needs, Route, Selection, Target, is_link_local};
 use rankwire_proto::error::Phase;
 use rankwire_proto::{Cause, Error, Result};
+use rankwire_socket::lookup::resolve_within;
 use rankwire_socket::settings::{Setting, Sources};
-use rankwire_socket::{SocketSettings, os_error, thread};
+use rankwire_socket::{SocketSettings, os_error};
 
 /// NCCL's `MAX_IFS`.
 const MAX_NICS: usize = 16;
@@ -75,19 +75,9 @@ fn route_to_root(sources: &Sources) -> Option<Route> {
         }
     };
     // Every link has a route to fe80::/64, so the kernel's choice among them means nothing.
-    let mut ips = resolve(root)?.into_iter().filter(|&ip| ip.is_ipv4() || !is_link_local(ip));
+    let ips = resolve_within(&root, NAME_PATIENCE).ok()?;
+    let mut ips = ips.into_iter().filter(|&ip| ip.is_ipv4() || !is_link_local(ip));
     ips.find_map(|ip| rankwire_iface::route(ip).ok())
-}
-
-fn resolve(root: Target) -> Option<Vec<IpAddr>> {
-    if let Some(ip) = root.ip() {
-        return Some(vec![ip]);
-    }
-    // The system's resolver takes no deadline.
-    let (sender, receiver) = mpsc::channel();
-    thread::spawn("rankwire-dns", move || drop(sender.send(root.resolve()))).ok()?;
-    let addresses = receiver.recv_timeout(NAME_PATIENCE).ok()?.ok()?;
-    Some(addresses.iter().map(|address| address.ip()).collect())
 }
 
 fn no_interface(sources: &Sources, selection: &Selection) -> Error {

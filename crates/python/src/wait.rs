@@ -1,8 +1,8 @@
 //! Waiting that lets other Python threads run, and that a signal handler's exception ends.
 
-use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+use crossbeam_channel::{RecvTimeoutError, bounded};
 use pyo3::prelude::*;
 use rankwire::socket::thread;
 use rankwire::{Cancel, Cause, Config, Error, Request, Result};
@@ -62,11 +62,10 @@ pub(crate) fn wait_on_thread<T: Send>(
     cancel: &Cancel,
     call: impl FnOnce() -> Result<T> + Send,
 ) -> Outcome<T> {
-    let (sender, mut receiver) = channel::<Result<T>>();
-    let receiver = &mut receiver;
+    let (sender, receiver) = bounded::<Result<T>>(1);
+    let receiver = &receiver;
     let wait = move || {
-        let results = &mut *receiver;
-        let outcome = in_slices(py, move || match results.recv_timeout(SLICE) {
+        let outcome = in_slices(py, move || match receiver.recv_timeout(SLICE) {
             Ok(result) => result.map(Some),
             Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => {

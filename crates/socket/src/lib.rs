@@ -37,6 +37,8 @@ mod dial;
 mod failure;
 mod host;
 mod listener;
+#[doc(hidden)]
+pub mod lookup;
 mod options;
 mod poller;
 mod random;

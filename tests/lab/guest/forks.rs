@@ -68,9 +68,9 @@ fn the_threads_that_resolve_names_block_signals() {
     let check = host.rankwire("check --rank 0 --nranks 2 --root root.invalid:29500");
     // The root checks its own address, and the rank dials it.
     let rank = check.clone().env("RANKWIRE_JOB_KEY", "k").spawn();
-    assert_threads_block_signals(rank.pid(), &["rankwire-name", "rankwire-dns"]);
+    assert_threads_block_signals(rank.pid(), &["rankwire-dns"]);
     let rank = check.env("RANKWIRE_ADVERTISE", "me.invalid").spawn();
-    assert_threads_block_signals(rank.pid(), &["rankwire-name"]);
+    assert_threads_block_signals(rank.pid(), &["rankwire-dns"]);
 }
 
 /// Waits until the process has a thread with each of these names.

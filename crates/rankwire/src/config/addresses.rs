@@ -1,15 +1,14 @@
 //! Which of this host's addresses a job uses.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rankwire_iface::{
-    Candidate, Family, Host, Needs, Reason, Route, Selection, Target, is_link_local, route,
+    Candidate, Family, Host, Needs, Reason, Route, Selection, is_link_local, route,
 };
 use rankwire_proto::{Cause, Error, Result, error::Phase};
-use rankwire_socket::{Cancel, os_error, sparing_stdio, thread};
+use rankwire_socket::lookup::resolve_within;
+use rankwire_socket::{Cancel, os_error};
 
 use super::{Setting, Settings};
 
@@ -228,19 +227,6 @@ impl Settings {
     fn allows(&self, ip: IpAddr) -> bool {
         self.family().is_none_or(|family| family == Family::of(ip))
     }
-}
-
-/// Resolves on a thread of its own, since the system's resolver takes no deadline.
-pub(super) fn resolve_within(target: &Target, patience: Duration) -> io::Result<Vec<IpAddr>> {
-    if let Some(ip) = target.ip() {
-        return Ok(vec![ip]);
-    }
-    let (sender, receiver) = mpsc::channel();
-    let target = target.clone();
-    let resolve = move || _ = sender.send(sparing_stdio(|| target.resolve()));
-    thread::spawn("rankwire-name", resolve).map_err(|error| io::Error::other(error.to_string()))?;
-    let addresses = receiver.recv_timeout(patience).map_err(|_| io::ErrorKind::TimedOut)??;
-    Ok(addresses.iter().map(SocketAddr::ip).collect())
 }
 
 /// Every link has a route to fe80::/64, so the kernel's choice among them means nothing.

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use rankwire_iface::{Family, Host, Node, Target, is_link_local, route};
 use rankwire_proto::JobKey;
+use rankwire_socket::lookup::resolve_within;
 
 use super::Given;
-use super::addresses::resolve_within;
 
 /// Below Kubernetes' NodePorts and the kernel's ephemeral ports.
 pub(super) const DERIVED_PORTS: RangeInclusive<u16> = 20000..=29999;

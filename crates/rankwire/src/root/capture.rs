@@ -1,14 +1,14 @@
 //! Finds out whether a rule on this host captures the root's port.
 
 use std::net::IpAddr;
-use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
 use rankwire_proto::{Cause, Error};
-use rankwire_socket::{Deadline, Listener, Waker, sparing_stdio};
+use rankwire_socket::lookup::Lookup;
+use rankwire_socket::{Deadline, Listener, Waker};
 
 use crate::config::{RootAddress, Setting};
-use crate::{Settings, iface, thread};
+use crate::{Settings, iface};
 
 /// A join that ends sooner than this is never checked.
 const CHECK_AFTER: Duration = Duration::from_millis(200);
@@ -23,7 +23,7 @@ pub(super) struct PortCheck {
 
 enum State {
     Due(Instant, iface::Target, Waker),
-    Resolving(Receiver<Vec<IpAddr>>),
+    Resolving(Lookup),
     /// The addresses that are left.
     Probing(Vec<IpAddr>),
     Over,
@@ -58,10 +58,10 @@ impl PortCheck {
                 State::Due(at, target, waker) if *at <= now => {
                     resolve(target.clone(), waker.clone())
                 }
-                State::Resolving(addresses) => match addresses.try_recv() {
-                    Err(TryRecvError::Empty) => return None,
-                    addresses => State::Probing(addresses.unwrap_or_default()),
-                },
+                State::Resolving(lookup) => {
+                    let addresses = lookup.take_answer(Duration::ZERO)?.unwrap_or_default();
+                    probing(addresses.iter().map(|address| address.ip()))
+                }
                 State::Probing(_) if listener.is_probing() => return None,
                 State::Probing(_) if listener.report().reaches_itself == Some(true) => State::Over,
                 State::Probing(left) => match left.pop() {
@@ -78,21 +78,17 @@ impl PortCheck {
     }
 }
 
-/// A dead name server must hold up neither the root nor its end, so this has a thread of its own.
+/// A dead name server must hold up neither the root nor its end, so a name is not waited for.
 fn resolve(target: iface::Target, waker: Waker) -> State {
-    let is_own = |ip: &IpAddr| iface::route(*ip).is_ok_and(|route| route.local);
-    if let Some(ip) = target.ip() {
-        return State::Probing(Some(ip).into_iter().filter(is_own).collect());
+    match target.ip() {
+        Some(ip) => probing([ip].into_iter()),
+        None => Lookup::start(target, move || waker.wake()).map_or(State::Over, State::Resolving),
     }
-    let (sender, receiver) = channel();
-    let started = thread::spawn("rankwire-name", move || {
-        let addresses = sparing_stdio(|| target.resolve()).unwrap_or_default();
-        let ips = addresses.into_iter().map(|address| address.ip());
-        // The root may have ended.
-        let _ = sender.send(ips.filter(is_own).collect());
-        waker.wake();
-    });
-    started.map_or(State::Over, |_| State::Resolving(receiver))
+}
+
+/// Starts on those of `ips` that are this host's own.
+fn probing(ips: impl Iterator<Item = IpAddr>) -> State {
+    State::Probing(ips.filter(|&ip| iface::route(ip).is_ok_and(|route| route.local)).collect())
 }
 
 /// Checks a listener that nobody drives yet. It sleeps only if the port is captured.

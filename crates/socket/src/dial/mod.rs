@@ -17,7 +17,7 @@ use slab::Slab;
 
 use self::attempt::Attempt;
 use self::path::Path;
-use self::resolve::Lookup;
+use self::resolve::NameLookup;
 pub use self::target::Target;
 use crate::deadline::Awaited;
 use crate::poller::Registration;
@@ -47,7 +47,7 @@ pub struct Dial {
     registration: Option<Registration>,
     paths: Vec<Path>,
     attempts: Slab<Attempt>,
-    lookups: Vec<Lookup>,
+    lookups: Vec<NameLookup>,
     /// When the next path that has not started may do so.
     next_start: Instant,
     started: Instant,

@@ -1,52 +1,50 @@
-//! Resolving names off the progress thread, because `getaddrinfo` blocks.
+//! Turning the names among a dial's targets into addresses.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use rankwire_iface::{Node, Target};
 use rankwire_proto::judge::Outcome;
+use rankwire_proto::{log, printable};
 
 use super::{Dial, LOOKUPS};
+use crate::lookup::Lookup;
 use crate::poller::Signal;
-use crate::{sparing_stdio, thread};
 
-type Answer = Result<Vec<SocketAddr>, String>;
+/// A name's addresses, or why it has none.
+type Resolved = Result<Vec<SocketAddr>, String>;
 
 /// One lookup, which serves every target with its name. Its descriptor becomes readable when the
-/// answer is in. If the dial ends first, the thread finishes alone.
+/// answer is in.
 #[derive(Debug)]
-pub(super) struct Lookup(Arc<Shared>);
-
-#[derive(Debug)]
-struct Shared {
+pub(super) struct NameLookup {
     host: String,
-    answer: OnceLock<Answer>,
-    answered: Signal,
+    lookup: Lookup,
+    answered: Arc<Signal>,
 }
 
-impl Lookup {
+impl NameLookup {
     fn start(host: &str) -> Result<Self, String> {
-        let answered = Signal::new().map_err(|error| error.evidence.notes.join("; "))?;
-        let shared = Arc::new(Shared { host: host.into(), answer: OnceLock::new(), answered });
-        let theirs = shared.clone();
-        let resolve = move || {
-            let answer =
-                sparing_stdio(|| (theirs.host.as_str(), 0).to_socket_addrs()).map(Vec::from_iter);
-            let boilerplate = "failed to lookup address information: ";
-            let _ = theirs
-                .answer
-                .set(answer.map_err(|error| error.to_string().replace(boilerplate, "")));
-            theirs.answered.raise();
-        };
-        thread::spawn("rankwire-dns", resolve).map_err(|error| error.summary.clone())?;
-        Ok(Self(shared))
+        let answered = Arc::new(Signal::new().map_err(|error| error.evidence.notes.join("; "))?);
+        let signal = answered.clone();
+        let target = Target { node: Node::Name(host.into()), port: None };
+        let lookup =
+            Lookup::start(target, move || signal.raise()).map_err(|error| error.summary.clone())?;
+        Ok(Self { host: host.into(), lookup, answered })
+    }
+
+    fn take_answer(&self) -> Option<Resolved> {
+        let boilerplate = "failed to lookup address information: ";
+        let answer = self.lookup.take_answer(Duration::ZERO)?;
+        Some(answer.map_err(|error| error.to_string().replace(boilerplate, "")))
     }
 }
 
-impl AsFd for Lookup {
+impl AsFd for NameLookup {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.answered.as_fd()
+        self.answered.as_fd()
     }
 }
 
@@ -54,29 +52,40 @@ impl Dial {
     /// Starts to resolve the name of a path, unless that is under way.
     pub(super) fn look_up(&mut self, index: usize, now: Instant) {
         let host = self.paths[index].target.host().unwrap_or_default().to_owned();
-        if self.lookups.iter().any(|lookup| lookup.0.host == host) {
+        if self.lookups.iter().any(|lookup| lookup.host == host) {
             return;
         }
-        let started = Lookup::start(&host).and_then(|lookup| {
-            let mut registration = self.registration.iter();
-            let added = registration.try_for_each(|to| to.add(lookup.as_fd(), LOOKUPS, false));
-            added.map(|()| lookup).map_err(|error| error.to_string())
-        });
-        match started {
+        match self.start_lookup(&host) {
             Ok(lookup) => self.lookups.push(lookup),
-            Err(reason) => self.take_answer(&host, &Err(reason), now),
+            Err(reason) => self.handle_resolved(&host, &Err(reason), now),
         }
     }
 
     pub(super) fn collect_lookups(&mut self, now: Instant) {
-        while let Some(at) = self.lookups.iter().position(|lookup| lookup.0.answer.get().is_some())
-        {
-            let Lookup(shared) = self.lookups.swap_remove(at);
-            self.take_answer(&shared.host, shared.answer.wait(), now);
+        for lookup in std::mem::take(&mut self.lookups) {
+            match lookup.take_answer() {
+                Some(answer) => self.handle_resolved(&lookup.host, &answer, now),
+                None => self.lookups.push(lookup),
+            }
         }
     }
 
-    fn take_answer(&mut self, host: &str, answer: &Answer, now: Instant) {
+    fn start_lookup(&self, host: &str) -> Result<NameLookup, String> {
+        let lookup = NameLookup::start(host)?;
+        if let Some(registration) = &self.registration {
+            registration.add(lookup.as_fd(), LOOKUPS, false).map_err(|error| error.to_string())?;
+        }
+        Ok(lookup)
+    }
+
+    fn handle_resolved(&mut self, host: &str, answer: &Resolved, now: Instant) {
+        if let Ok(addresses) = answer {
+            log::debug!(
+                "{} resolves to {:?}",
+                printable(host),
+                Vec::from_iter(addresses.iter().map(SocketAddr::ip))
+            );
+        }
         for index in 0..self.paths.len() {
             let path = &mut self.paths[index];
             if path.target.host() != Some(host) || path.given_up {
@@ -93,7 +102,9 @@ impl Dial {
                 Ok(targets) => {
                     path.has_resolved = true;
                     path.schedule_retry(None, self.options.retry, now);
-                    targets.into_iter().for_each(|target| self.add_paths(target, Some(host)));
+                    for target in targets {
+                        self.add_paths(target, Some(host));
+                    }
                 }
             }
         }
