@@ -1,20 +1,22 @@
 //! Waiting for many sockets at once.
+//!
+//! This uses epoll directly, and not mio. mio's wait needs exclusive access, where here any thread
+//! may wait, and it has no level-triggered watch, which the reactor's standby thread depends on.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use mio::unix::SourceFd;
-use mio::{Interest, Token};
 use nix::errno::Errno;
 use nix::poll::{PollFlags, PollTimeout};
-use nix::sys::epoll::{EpollEvent, EpollFlags};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rankwire_proto::{Error, Result};
 
 use crate::os_error;
 use crate::sys::fork::Fd;
+use crate::sys::io::{epoll_ctl, epoll_wait};
 
 /// The low bits of a token say which of an owner's inner sockets an event is for.
 const SLOT_BITS: u32 = u16::BITS;
@@ -25,21 +27,20 @@ pub const MAX_KEY: u64 = u64::MAX >> SLOT_BITS;
 ///
 /// Its descriptor is readable while events are ready, so it can sit in another event loop.
 #[derive(Clone, Debug)]
-pub struct Poller(Arc<Fd<mio::Poll>>);
+pub struct Poller(Arc<Fd>);
 
 impl Poller {
     /// An empty set.
     pub fn new() -> Result<Self> {
-        let poll = Fd::open(mio::Poll::new).map_err(|error| os_error("make a poller", error))?;
-        Ok(Self(Arc::new(poll)))
+        let epoll = Fd::open(|| Ok(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?.0));
+        Ok(Self(Arc::new(epoll.map_err(|error| os_error("make a poller", error))?)))
     }
 
     /// Sleeps until there are events, `timeout` has passed, or a signal arrives. A timeout is
     /// rounded up to whole milliseconds.
     pub fn wait(&self, events: &mut Events, timeout: Option<Duration>) -> Result<()> {
         events.len = 0;
-        // mio's own wait needs exclusive access, which would allow only one waiting thread.
-        match crate::sys::io::epoll_wait(self.as_fd(), &mut events.raw, poll_timeout(timeout)) {
+        match epoll_wait(self.as_fd(), &mut events.raw, poll_timeout(timeout)) {
             Ok(len) => events.len = len,
             Err(Errno::EINTR) => {}
             Err(errno) => return Err(os_error("wait for events", errno)),
@@ -65,7 +66,7 @@ impl Poller {
     pub(crate) fn set_nested_interest(&self, inner: &Poller, wakes: bool) -> Result<()> {
         let flags = if wakes { EpollFlags::EPOLLIN } else { EpollFlags::empty() };
         let event = EpollEvent::new(flags, 0);
-        crate::sys::io::epoll_ctl(self.as_fd(), libc::EPOLL_CTL_MOD, inner.as_fd(), event)
+        epoll_ctl(self.as_fd(), libc::EPOLL_CTL_MOD, inner.as_fd(), event)
             .map_err(|errno| os_error("hand the sockets over", errno))
     }
 
@@ -230,17 +231,15 @@ impl Registration {
     }
 
     pub(crate) fn add(&self, fd: BorrowedFd, slot: u16, writable: bool) -> io::Result<()> {
-        let source = &mut SourceFd(&fd.as_raw_fd());
-        self.registry()?.register(source, self.token(slot), interest(writable))
+        self.control(libc::EPOLL_CTL_ADD, fd, self.interest(slot, writable))
     }
 
     pub(crate) fn modify(&self, fd: BorrowedFd, slot: u16, writable: bool) -> io::Result<()> {
-        let source = &mut SourceFd(&fd.as_raw_fd());
-        self.registry()?.reregister(source, self.token(slot), interest(writable))
+        self.control(libc::EPOLL_CTL_MOD, fd, self.interest(slot, writable))
     }
 
     pub(crate) fn remove(&self, fd: BorrowedFd) -> io::Result<()> {
-        self.registry()?.deregister(&mut SourceFd(&fd.as_raw_fd()))
+        self.control(libc::EPOLL_CTL_DEL, fd, EpollEvent::empty())
     }
 
     pub(crate) fn shares_poller(&self, other: &Self) -> bool {
@@ -251,17 +250,15 @@ impl Registration {
         self.key
     }
 
-    fn registry(&self) -> io::Result<&mio::Registry> {
-        self.poller.0.get().map(mio::Poll::registry)
+    fn control(&self, operation: libc::c_int, fd: BorrowedFd, event: EpollEvent) -> io::Result<()> {
+        Ok(epoll_ctl(self.poller.as_fd(), operation, fd, event)?)
     }
 
-    fn token(&self, slot: u16) -> Token {
-        Token((self.key << SLOT_BITS | u64::from(slot)) as usize)
+    fn interest(&self, slot: u16, writable: bool) -> EpollEvent {
+        let mut flags = EpollFlags::EPOLLET | EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP;
+        flags.set(EpollFlags::EPOLLOUT, writable);
+        EpollEvent::new(flags, self.key << SLOT_BITS | u64::from(slot))
     }
-}
-
-fn interest(writable: bool) -> Interest {
-    if writable { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE }
 }
 
 /// Rounds up, so that a wait never ends just short of its deadline and then spins.
