@@ -27,9 +27,12 @@ mod typed;
 
 pub use host::{Address, Family, Host, Interface, Kind, is_link_local};
 pub use kernel::{
-    Neighbour, Route, drops_replies, interface_index, interface_name, neighbour, route, route_from,
-    route_through,
+    Neighbour, Route, interface_index, interface_name, neighbour, route, route_from, route_through,
 };
 pub use select::{Candidate, Needs, Reason, Selection, Selector, Skipped};
 pub use target::{Node, Target};
-pub use typed::{ParseError, unquote};
+pub use typed::ParseError;
+
+// Shared with rankwire's other crates, and no part of the API.
+#[doc(hidden)]
+pub use self::{kernel::drops_replies, typed::unquote};

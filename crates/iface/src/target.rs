@@ -152,24 +152,32 @@ impl fmt::Display for Target {
             Node::Ip { ip, .. } => write!(f, "{ip}"),
             Node::Name(name) => f.write_str(name),
         }?;
-        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+        if let Some(port) = self.port {
+            write!(f, ":{port}")?;
+        }
+        Ok(())
     }
 }
 
 fn parse_port(text: &str) -> Result<u16, ParseError> {
-    let port = text.parse().ok().filter(|_| is_decimal(text));
-    port.ok_or_else(|| ParseError(format!("the port \"{text}\" is not a number from 1 to 65535")))
+    match text.parse() {
+        Ok(port) if is_decimal(text) => Ok(port),
+        _ => Err(ParseError(format!("the port \"{text}\" is not a number from 1 to 65535"))),
+    }
 }
 
 fn parse_literal(text: &str) -> Result<Node, ParseError> {
     let (address, zone) = text.split_once('%').map_or((text, None), |(a, zone)| (a, Some(zone)));
     let odd_zone = zone.is_some_and(|zone| zone.is_empty() || !zone.chars().all(is_name_char));
-    let ip = address.parse::<IpAddr>().ok().filter(|_| !odd_zone).map(|ip| ip.to_canonical());
-    let ip = ip.ok_or_else(|| ParseError(format!("\"{text}\" is not a valid IP address")))?;
+    let ip = match address.parse::<IpAddr>() {
+        Ok(ip) if !odd_zone => ip.to_canonical(),
+        _ => return Err(ParseError(format!("\"{text}\" is not a valid IP address"))),
+    };
     if ip.is_multicast() || ip == IpAddr::from([255; 4]) {
         return Err(ParseError(format!("{ip} is not the address of one host")));
     }
-    Ok(Node::Ip { ip, zone: zone.filter(|_| ip.is_ipv6()).map(str::to_owned) })
+    let zone = if ip.is_ipv6() { zone.map(str::to_owned) } else { None };
+    Ok(Node::Ip { ip, zone })
 }
 
 fn parse_node(text: &str) -> Result<Node, ParseError> {
@@ -196,7 +204,10 @@ fn first_node(mut list: &str) -> Option<String> {
         let Some(rest) = list[at..].strip_prefix('[') else { return Some(name) };
         let (ranges, rest) = rest.split_once(']')?;
         let mut numbers = ranges.split([',', '-']);
-        name.push_str(numbers.clone().next().filter(|_| numbers.all(is_decimal))?);
+        if !numbers.clone().all(is_decimal) {
+            return None;
+        }
+        name.push_str(numbers.next()?);
         list = rest;
     }
     Some(name + list)

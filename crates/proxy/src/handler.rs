@@ -7,7 +7,7 @@ use bytes::Bytes;
 use rankwire_proto::Error;
 use rankwire_proto::proxy::Request;
 
-use crate::service::{Control, Mail};
+use crate::service::{Command, Control};
 use crate::{Handle, Op, Reason};
 
 /// Any error. The caller gets its text, as `remote-error`.
@@ -187,7 +187,7 @@ impl Responder {
 
     fn finish(&mut self, result: impl FnOnce() -> Result<Message, String>) {
         if let Some(control) = self.control.take() {
-            control.send(Mail::Answer { key: self.key, ticket: self.ticket, result: result() });
+            control.send(Command::Answer { key: self.key, ticket: self.ticket, result: result() });
         }
     }
 }
@@ -227,6 +227,6 @@ impl Release {
 
 impl Drop for Release {
     fn drop(&mut self) {
-        self.control.send(Mail::Released { key: self.key, handle: self.handle });
+        self.control.send(Command::Released { key: self.key, handle: self.handle });
     }
 }

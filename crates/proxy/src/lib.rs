@@ -44,6 +44,9 @@ pub use rankwire_proto::proxy::{
     Handle, MAX_CONNECTIONS, MAX_FDS, MAX_HELD, MAX_MESSAGE, MAX_UNFINISHED, Op, Reason,
 };
 
-pub use self::client::{Alarm, Client, ClientOptions, Connector, Pending, Reply, Request, Sending};
+// Only rankwire's groups make these. They are no part of the API.
+#[doc(hidden)]
+pub use self::client::{Alarm, Connector};
+pub use self::client::{Client, ClientOptions, Pending, Reply, Request, Sending};
 pub use self::handler::{Call, Handler, HandlerError, Message, Peer, Release, Responder, Step};
 pub use self::service::{Control, Service, ServiceThread};

@@ -38,8 +38,11 @@ pub(crate) fn flush(connection: &mut Connection, outbox: &mut Outbox<OwnedFd>) -
         let (fds, pieces) = outbox.front();
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
         let mut slices = [IoSlice::new(&[]); PIECES_A_WRITE];
-        let count =
-            slices.iter_mut().zip(pieces).map(|(to, from)| *to = IoSlice::new(from)).count();
+        let mut count = 0;
+        for (slice, piece) in slices.iter_mut().zip(pieces) {
+            *slice = IoSlice::new(piece);
+            count += 1;
+        }
         match connection.write_with_fds(&slices[..count], &fds)? {
             0 => break,
             sent => outbox.consume(sent),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use rankwire_proto::{Cause, Error, Result};
 
 use crate::Waker;
-use crate::poller::Signal;
+use crate::poller::Notifier;
 use crate::sync::ForkSafe;
 
 /// A flag that ends waits, like NCCL's abort flag. Clones share it, and any thread may set or
@@ -22,9 +22,9 @@ struct Shared {
 
 #[derive(Debug, Default)]
 struct Waiters {
-    wakers: Vec<Weak<Signal>>,
+    wakers: Vec<Weak<Notifier>>,
     /// Readable for as long as the flag is set. The first blocking call opens it.
-    level: Option<Arc<Signal>>,
+    level: Option<Arc<Notifier>>,
 }
 
 impl Cancel {
@@ -38,14 +38,18 @@ impl Cancel {
         self.0.waiters.with(|waiters| {
             self.0.set.store(true, SeqCst);
             let wakers = waiters.wakers.iter().filter_map(Weak::upgrade);
-            wakers.chain(waiters.level.clone()).for_each(|signal| signal.raise());
+            for notifier in wakers.chain(waiters.level.clone()) {
+                notifier.raise();
+            }
         });
     }
 
     /// Clears the flag, so that calls can wait again.
     pub fn clear(&self) {
         self.0.waiters.with(|waiters| {
-            waiters.level.iter().for_each(|signal| signal.lower());
+            if let Some(notifier) = &waiters.level {
+                notifier.lower();
+            }
             self.0.set.store(false, SeqCst);
         });
     }
@@ -57,10 +61,10 @@ impl Cancel {
 
     /// Fails with [`Cause::Cancelled`] if the flag is set.
     pub fn check(&self) -> Result<()> {
-        match self.is_set() {
-            true => Err(Error::new(Cause::Cancelled, "the cancel flag ended the wait")),
-            false => Ok(()),
+        if self.is_set() {
+            return Err(Error::new(Cause::Cancelled, "the cancel flag ended the wait"));
         }
+        Ok(())
     }
 
     /// Wakes `waker` whenever the flag is set, for as long as a clone of `waker` lives.
@@ -72,10 +76,10 @@ impl Cancel {
     }
 
     /// A descriptor that becomes readable when the flag is set. Check the flag after this call.
-    pub(crate) fn level(&self) -> Result<Arc<Signal>> {
+    pub(crate) fn level(&self) -> Result<Arc<Notifier>> {
         self.0.waiters.with(|waiters| match &waiters.level {
-            Some(signal) if !signal.is_inherited() => Ok(signal.clone()),
-            _ => Ok(waiters.level.insert(Arc::new(Signal::new()?)).clone()),
+            Some(notifier) if !notifier.is_inherited() => Ok(notifier.clone()),
+            _ => Ok(waiters.level.insert(Arc::new(Notifier::new()?)).clone()),
         })
     }
 }

@@ -18,7 +18,7 @@ pub struct Deadline {
     at: Option<Instant>,
     /// For a timeout: how often a call wakes, to see whether the process has been suspended.
     tick: Option<Duration>,
-    /// By how many microseconds that has put the moment off.
+    /// By how many microseconds suspensions have put `at` off.
     suspended: AtomicU64,
     cancel: Option<Cancel>,
 }
@@ -34,7 +34,7 @@ pub(crate) struct Wait<'a> {
 }
 
 /// A socket that a blocking call waits for.
-pub(crate) struct Awaited<'a> {
+pub(crate) struct PollSource<'a> {
     pub(crate) fd: BorrowedFd<'a>,
     pub(crate) slot: u16,
     pub(crate) flags: PollFlags,
@@ -43,7 +43,8 @@ pub(crate) struct Awaited<'a> {
 impl Deadline {
     /// `timeout` from now. Time that the process spends suspended in a call does not count.
     pub fn after(timeout: Duration) -> Self {
-        let (at, tick) = (Instant::now().checked_add(timeout), tick(Some(timeout)));
+        let at = Instant::now().checked_add(timeout);
+        let tick = tick(Some(timeout));
         Self { at, tick: (at.is_some() && tick < timeout).then_some(tick), ..Self::never() }
     }
 
@@ -80,11 +81,15 @@ impl Deadline {
 
     /// Fails if the cancel flag is set.
     pub fn check_cancel(&self) -> Result<()> {
-        self.cancel.as_ref().map_or(Ok(()), Cancel::check)
+        match &self.cancel {
+            Some(cancel) => cancel.check(),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn start_wait(&self) -> Wait<'_> {
-        let (now, earlier) = (Instant::now(), self.suspended.load(Relaxed));
+        let now = Instant::now();
+        let earlier = self.suspended.load(Relaxed);
         Wait { deadline: self, earlier, clock: AwakeClock::new(now), wakes: now }
     }
 }
@@ -104,7 +109,7 @@ impl Wait<'_> {
     /// Sleeps until one of `sockets` is ready, `timer` or the deadline comes, or a signal arrives.
     pub(crate) fn sleep<'a>(
         &mut self,
-        sockets: impl Iterator<Item = Awaited<'a>>,
+        sockets: impl Iterator<Item = PollSource<'a>>,
         timer: Option<Instant>,
     ) -> Result<Vec<Event>> {
         let deadline = self.deadline;

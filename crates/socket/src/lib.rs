@@ -37,25 +37,18 @@ mod dial;
 mod failure;
 mod host;
 mod listener;
-#[doc(hidden)]
-pub mod lookup;
 mod options;
 mod poller;
 mod random;
-#[doc(hidden)]
-pub mod reactor;
-pub mod settings;
 mod stdio;
 mod stream;
-pub mod sync;
 mod sys;
-pub mod thread;
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
 mod tls;
 
 pub use rankwire_proto::handshake::{ANY_ID, Credentials, DEFAULT_MAGIC, NCCL_MAGIC};
 pub use rankwire_proto::judge::{DialEvidence, LinkHealth, ListenerReport};
-pub use rankwire_proto::{Cause, Endpoint, Error, JobKey, Result, SocketType, clock, memory};
+pub use rankwire_proto::{Cause, Endpoint, Error, JobKey, Result, SocketType};
 
 pub use self::cancel::Cancel;
 pub use self::connection::{
@@ -63,11 +56,30 @@ pub use self::connection::{
 };
 pub use self::deadline::Deadline;
 pub use self::dial::{Dial, Target};
-pub use self::failure::os_error;
-pub use self::listener::{Bind, Listener, Port, Strangers};
+pub use self::listener::{Bind, Listener, Port};
 pub use self::options::{DialOptions, ListenOptions, Retry, Tuning};
 pub use self::poller::{Event, Events, MAX_KEY, Poller, Waker};
-pub use self::random::{random_bytes, random_key};
+pub use self::random::random_key;
 pub use self::settings::SocketSettings;
-pub use self::stdio::sparing_stdio;
-pub use self::sys::fork::Generation;
+
+// What follows is shared with rankwire's other crates. It is no part of the API, and may change in
+// any release.
+#[doc(hidden)]
+pub mod lookup;
+#[doc(hidden)]
+pub mod reactor;
+#[doc(hidden)]
+pub mod settings;
+#[doc(hidden)]
+pub mod sync;
+#[doc(hidden)]
+pub mod thread;
+
+#[doc(hidden)]
+pub use rankwire_proto::{clock, memory};
+
+#[doc(hidden)]
+pub use self::{
+    failure::os_error, listener::Strangers, random::random_bytes, stdio::sparing_stdio,
+    sys::fork::Generation,
+};

@@ -124,8 +124,12 @@ impl Tuning {
     /// For a TCP socket that is not connected yet. Accepted sockets inherit it from their listener.
     pub(crate) fn apply(&self, socket: &SockRef) -> io::Result<()> {
         let fit = |size: usize| size.min(i32::MAX as usize);
-        self.receive_buffer.map_or(Ok(()), |size| socket.set_recv_buffer_size(fit(size)))?;
-        self.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(fit(size)))?;
+        if let Some(size) = self.receive_buffer {
+            socket.set_recv_buffer_size(fit(size))?;
+        }
+        if let Some(size) = self.send_buffer {
+            socket.set_send_buffer_size(fit(size))?;
+        }
         socket.set_tcp_nodelay(true)
     }
 
@@ -133,9 +137,9 @@ impl Tuning {
     /// packets are lost. With the most probes that Linux allows, they end a link only after an
     /// outage of 30 link timeouts, or of two hours.
     pub(crate) fn keep_alive(&self, socket: &SockRef) -> io::Result<()> {
-        const MOST_PROBES: u32 = 127;
+        const MAX_PROBES: u32 = 127;
         let every = Duration::from_secs((self.link_timeout.as_secs() / 4).clamp(1, 60));
         let keepalive = TcpKeepalive::new().with_time(every).with_interval(every);
-        socket.set_tcp_keepalive(&keepalive.with_retries(MOST_PROBES))
+        socket.set_tcp_keepalive(&keepalive.with_retries(MAX_PROBES))
     }
 }

@@ -163,14 +163,14 @@ impl Event {
 
 /// Makes a [`Poller`] report a key, from any thread. Clones share one descriptor.
 #[derive(Clone, Debug)]
-pub struct Waker(Arc<Signal>);
+pub struct Waker(Arc<Notifier>);
 
 impl Waker {
     /// A waker that makes `poller` report `key`.
     pub fn new(poller: &Poller, key: u64) -> Result<Self> {
-        let signal = Signal::new()?;
-        poller.watch(signal.as_fd(), key)?;
-        Ok(Self(Arc::new(signal)))
+        let notifier = Notifier::new()?;
+        poller.watch(notifier.as_fd(), key)?;
+        Ok(Self(Arc::new(notifier)))
     }
 
     /// Ends one current wait, or else the next. Wakes that are not yet reported count as one.
@@ -179,16 +179,16 @@ impl Waker {
         self.0.raise();
     }
 
-    pub(crate) fn downgrade(&self) -> Weak<Signal> {
+    pub(crate) fn downgrade(&self) -> Weak<Notifier> {
         Arc::downgrade(&self.0)
     }
 }
 
 /// An eventfd, which is readable from `raise` until `lower`.
 #[derive(Debug)]
-pub(crate) struct Signal(Fd);
+pub(crate) struct Notifier(Fd);
 
-impl Signal {
+impl Notifier {
     pub(crate) fn new() -> Result<Self> {
         let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
         let fd = Fd::open(|| Ok(OwnedFd::from(EventFd::from_flags(flags)?)));
@@ -209,7 +209,7 @@ impl Signal {
     }
 }
 
-impl AsFd for Signal {
+impl AsFd for Notifier {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

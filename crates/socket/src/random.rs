@@ -27,7 +27,8 @@ pub fn random_bytes<const N: usize>() -> [u8; N] {
     POOL.with_borrow_mut(|pool| {
         if pool.left < N || pool.generation.is_none_or(Generation::is_inherited) {
             crate::sys::io::fill_random(&mut pool.bytes).expect("Linux has a random generator");
-            (pool.left, pool.generation) = (POOL_LEN, Some(Generation::current()));
+            pool.left = POOL_LEN;
+            pool.generation = Some(Generation::current());
         }
         pool.left -= N;
         std::array::from_fn(|i| std::mem::take(&mut pool.bytes[pool.left + i]))

@@ -51,7 +51,8 @@ impl Held {
             if placeholders.generation.is_none_or(Generation::is_inherited) {
                 // The parent's users are not here, and the child may have reused their numbers.
                 std::mem::forget(std::mem::take(&mut placeholders.fds));
-                (placeholders.users, placeholders.generation) = (0, Some(Generation::current()));
+                placeholders.users = 0;
+                placeholders.generation = Some(Generation::current());
             }
             placeholders.users += 1;
             while let Ok(fd) = open("/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())

@@ -1,14 +1,16 @@
 //! A socket and its place in a poller. It passes from a handshake to its connection unchanged.
 
+use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::poll::PollFlags;
 use nix::sys::socket::{getsockopt, sockopt};
+use rankwire_proto::log;
 use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 
 use crate::PeerProcess;
-use crate::deadline::Awaited;
+use crate::deadline::PollSource;
 use crate::poller::Registration;
 use crate::sys::fork::Fd;
 use crate::sys::io::{receive, send};
@@ -53,17 +55,22 @@ impl Stream {
                 }
             }
             (from, to) => {
-                to.map_or(Ok(()), |to| to.add(fd, slot, self.watches_writes))?;
-                from.as_ref().map_or(Ok(()), |from| from.remove(fd))?;
+                if let Some(to) = to {
+                    to.add(fd, slot, self.watches_writes)?;
+                }
+                if let Some(from) = from {
+                    from.remove(fd)?;
+                }
             }
         }
-        (self.registration, self.slot) = (to.cloned(), slot);
+        self.registration = to.cloned();
+        self.slot = slot;
         Ok(())
     }
 
     pub(crate) fn watch_writes(&mut self, watch: bool) -> io::Result<()> {
-        if let Some(registration) =
-            self.registration.as_ref().filter(|_| watch != self.watches_writes)
+        if watch != self.watches_writes
+            && let Some(registration) = &self.registration
         {
             registration.modify(self.fd.as_fd(), self.slot, watch)?;
         }
@@ -71,8 +78,8 @@ impl Stream {
         Ok(())
     }
 
-    pub(crate) fn awaited(&self, slot: u16, flags: PollFlags) -> Awaited<'_> {
-        Awaited { fd: self.fd.as_fd(), slot, flags }
+    pub(crate) fn poll_source(&self, slot: u16, flags: PollFlags) -> PollSource<'_> {
+        PollSource { fd: self.fd.as_fd(), slot, flags }
     }
 
     /// Sends a message of the handshake. A new socket's buffer takes one whole or not at all.
@@ -103,6 +110,7 @@ impl Stream {
 
     pub(crate) fn into_fd(mut self) -> io::Result<OwnedFd> {
         self.register(None, 0)?;
+        log::debug!("{self}: handed over to the caller");
         self.fd.release()
     }
 }
@@ -110,6 +118,22 @@ impl Stream {
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+impl fmt::Display for Stream {
+    /// Reads like `fd 7`. Every log event about a socket starts with it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "fd {}", self.as_fd().as_raw_fd())
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // Not in a forked child, where the subscriber's own locks may be held for ever.
+        if self.fd.get().is_ok() {
+            log::debug!("{self}: closed");
+        }
     }
 }
 

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{self, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
+use rankwire_proto::log::Deferral;
+
 pub use crate::sys::fork::without_fork;
 
 /// A lock that a panic does not poison. A forked child must not take one that it has inherited:
@@ -153,8 +155,10 @@ impl<T> ForkSafe<T> {
         Self(Mutex::new(value))
     }
 
-    /// Runs `work` under the lock. It holds up every fork meanwhile, so it must not wait.
+    /// Runs `work` under the lock. It holds up every fork meanwhile, so it must not wait. Its log
+    /// events, such as that of a socket that it drops, are emitted afterwards.
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let _deferral = Deferral::begin();
         without_fork(|| work(&mut self.0.lock()))
     }
 }

@@ -144,6 +144,9 @@ impl fmt::Display for Route {
         if let Some(name) = super::interface_name(self.interface) {
             write!(f, " dev {name}")?;
         }
-        self.source.map_or(Ok(()), |source| write!(f, " src {source}"))
+        if let Some(source) = self.source {
+            write!(f, " src {source}")?;
+        }
+        Ok(())
     }
 }

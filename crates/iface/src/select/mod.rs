@@ -32,7 +32,7 @@ pub struct Needs {
 
 /// How far an address carries. Best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+enum Scope {
     Network,
     Link,
     Containers,
@@ -41,10 +41,10 @@ enum Reach {
 
 /// A candidate's place in the order. Earlier fields matter more, and less is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Standing {
-    reach: Reach,
+struct SortKey {
+    scope: Scope,
     /// It matches only as a prefix, as eth10 does for `eth1`, beside an interface of that very name.
-    overshadowed: bool,
+    is_prefix_match_only: bool,
     off_route: bool,
     off_subnet: bool,
     term: usize,
@@ -90,11 +90,11 @@ impl Selector {
 
     /// Ranks the interfaces of `host` that can be used, and says why the others cannot.
     pub fn select(&self, host: &Host, needs: &Needs) -> Selection {
-        let judge = Judge {
+        let ranker = Ranker {
             selector: self,
             named: self.names_interfaces(),
-            spelt_out: (self.terms.iter())
-                .map(|term| host.interfaces.iter().any(|interface| term.spells_out(interface)))
+            has_exact_match: (self.terms.iter())
+                .map(|term| host.interfaces.iter().any(|interface| term.is_full_name_of(interface)))
                 .collect(),
             roles: Roles::of(host),
             family: needs.family,
@@ -102,23 +102,23 @@ impl Selector {
             route: needs.route.filter(|route| !route.local),
             peer: needs.route.map(|route| route.destination).filter(|peer| !peer.is_loopback()),
         };
-        let verdicts: Vec<_> = host.interfaces.iter().map(|i| judge.interface(i)).collect();
-        let best = verdicts.iter().flatten().map(|(standing, _)| standing.reach).min();
+        let verdicts: Vec<_> = host.interfaces.iter().map(|i| ranker.interface(i)).collect();
+        let best = verdicts.iter().flatten().map(|(key, _)| key.scope).min();
 
         let (mut ranked, mut skipped) = (Vec::new(), Vec::new());
         for (interface, verdict) in host.interfaces.iter().zip(verdicts) {
-            let verdict = verdict.and_then(|(standing, candidate)| match (standing.reach, best) {
-                _ if judge.named => Ok((standing, candidate)),
-                (Reach::Containers, Some(Reach::Network)) => Err(Reason::Container),
-                (Reach::Loopback, Some(best)) if best < Reach::Loopback => Err(Reason::Loopback),
-                _ => Ok((standing, candidate)),
+            let verdict = verdict.and_then(|(key, candidate)| match (key.scope, best) {
+                _ if ranker.named => Ok((key, candidate)),
+                (Scope::Containers, Some(Scope::Network)) => Err(Reason::Container),
+                (Scope::Loopback, Some(best)) if best < Scope::Loopback => Err(Reason::Loopback),
+                _ => Ok((key, candidate)),
             });
             match verdict {
                 Ok(candidate) => ranked.push(candidate),
                 Err(reason) => skipped.push(Skipped { name: interface.name.clone(), reason }),
             }
         }
-        ranked.sort_unstable_by_key(|(standing, _)| *standing);
+        ranked.sort_unstable_by_key(|(key, _)| *key);
         Selection {
             selected: ranked.into_iter().map(|(_, candidate)| candidate).collect(),
             skipped,
@@ -126,20 +126,20 @@ impl Selector {
     }
 }
 
-/// Judges the interfaces of one host, each on its own.
-struct Judge<'a> {
+/// Ranks the interfaces of one host, each on its own.
+struct Ranker<'a> {
     selector: &'a Selector,
     named: bool,
     /// For each term, whether some interface has just that name.
-    spelt_out: Vec<bool>,
+    has_exact_match: Vec<bool>,
     roles: Roles,
     family: Option<Family>,
     route: Option<Route>,
     peer: Option<IpAddr>,
 }
 
-impl Judge<'_> {
-    fn interface(&self, interface: &Interface) -> Result<(Standing, Candidate), Reason> {
+impl Ranker<'_> {
+    fn interface(&self, interface: &Interface) -> Result<(SortKey, Candidate), Reason> {
         let mut addresses = self.usable_addresses(interface)?;
         let on_route = self.route.filter(|route| route.interface == interface.index);
         let source = on_route.and_then(|route| route.source);
@@ -149,27 +149,27 @@ impl Judge<'_> {
         addresses.sort_by_key(|a| {
             let other_family = self.peer.is_some_and(|peer| Family::of(peer) != Family::of(a.ip));
             let exact = Some(a.ip) == source || Some(a.ip) == self.peer;
-            (!exact, reach_of(a.ip), !on_subnet(a), other_family, a.ip.is_ipv6(), a.fleeting)
+            (!exact, scope_of(a.ip), !on_subnet(a), other_family, a.ip.is_ipv6(), a.fleeting)
         });
         let best = addresses[0];
         let alternate = addresses.iter().map(|a| a.ip).find(|ip| ip.is_ipv4() != best.ip.is_ipv4());
 
         let role = self.roles.role(interface);
         let leads_to_peer = on_route.is_some() || Some(best.ip) == self.peer;
-        let reach = match reach_of(best.ip) {
+        let scope = match scope_of(best.ip) {
             // Whatever it looks like, it is known to carry as far as it has to.
-            _ if leads_to_peer => Reach::Network,
-            reach if role == Role::Container => reach.max(Reach::Containers),
-            reach => reach,
+            _ if leads_to_peer => Scope::Network,
+            scope if role == Role::Container => scope.max(Scope::Containers),
+            scope => scope,
         };
-        let (overshadowed, term) = (self.selector.terms.iter().enumerate())
+        let (is_prefix_match_only, term) = (self.selector.terms.iter().enumerate())
             .filter(|(_, term)| !term.excludes && covers(term, interface, best))
-            .map(|(at, term)| (self.spelt_out[at] && !term.spells_out(interface), at))
+            .map(|(at, term)| (self.has_exact_match[at] && !term.is_full_name_of(interface), at))
             .min()
             .unwrap_or_default();
-        let standing = Standing {
-            reach,
-            overshadowed,
+        let key = SortKey {
+            scope,
+            is_prefix_match_only,
             off_route: !leads_to_peer,
             off_subnet: !on_subnet(best),
             term,
@@ -177,7 +177,7 @@ impl Judge<'_> {
             index: interface.index,
         };
         let name = interface.name.clone();
-        Ok((standing, Candidate { name, index: interface.index, address: best.ip, alternate }))
+        Ok((key, Candidate { name, index: interface.index, address: best.ip, alternate }))
     }
 
     /// At least one address, or the first test that leaves none.
@@ -196,7 +196,7 @@ impl Judge<'_> {
             unwanted().filter(|term| interface.addresses.iter().any(|a| term.matches_address(a)))
         {
             // The fe80:: address that every link has is no reason to keep an excluded network.
-            keep(&mut addresses, |a| !term.matches_address(a) && reach_of(a.ip) == Reach::Network)
+            keep(&mut addresses, |a| !term.matches_address(a) && scope_of(a.ip) == Scope::Network)
                 .ok_or_else(|| Reason::Excluded(term.text.clone()))?;
         }
         if !interface.up {
@@ -227,10 +227,10 @@ fn covers(term: &Term, interface: &Interface, address: &Address) -> bool {
     term.matches(interface) || term.matches_address(address)
 }
 
-fn reach_of(ip: IpAddr) -> Reach {
+fn scope_of(ip: IpAddr) -> Scope {
     match ip {
-        _ if ip.is_loopback() => Reach::Loopback,
-        _ if is_link_local(ip) => Reach::Link,
-        _ => Reach::Network,
+        _ if ip.is_loopback() => Scope::Loopback,
+        _ if is_link_local(ip) => Scope::Link,
+        _ => Scope::Network,
     }
 }

@@ -47,7 +47,10 @@ pub(super) fn parse(value: &str) -> Result<Vec<Term>, ParseError> {
             continue;
         }
         match terms.last() {
-            None => (all_exclude, all_exact) = (caret, equals),
+            None => {
+                all_exclude = caret;
+                all_exact = equals;
+            }
             Some(last) if last.excludes && !all_exclude && !caret => {
                 return Err(ParseError(format!(
                     "\"{name}\" after \"^{}\" could be wanted or excluded: put the wanted names \
@@ -62,7 +65,8 @@ pub(super) fn parse(value: &str) -> Result<Vec<Term>, ParseError> {
             caret || all_exclude,
             equals || (all_exact && !caret),
         )?);
-        (caret, equals) = (false, false);
+        caret = false;
+        equals = false;
     }
     if caret || equals {
         return Err(ParseError("a ^ or = has no name after it".into()));
@@ -91,10 +95,12 @@ impl Term {
                 "\"{word}\" is not an interface name, a prefix or a pattern with * and ?"
             )));
         }
-        match exact {
-            _ if name.contains(['*', '?']) => term(name, Pattern::Glob),
-            true => term(name, Pattern::Exact),
-            false => term(name, Pattern::Prefix),
+        if name.contains(['*', '?']) {
+            term(name, Pattern::Glob)
+        } else if exact {
+            term(name, Pattern::Exact)
+        } else {
+            term(name, Pattern::Prefix)
         }
     }
 
@@ -119,7 +125,7 @@ impl Term {
     }
 
     /// Whether the term is the full name of `interface`.
-    pub(super) fn spells_out(&self, interface: &Interface) -> bool {
+    pub(super) fn is_full_name_of(&self, interface: &Interface) -> bool {
         self.text == interface.name
             || interface.altnames.contains(&self.text)
             || interface.rdma_devices.contains(&self.text)
@@ -145,15 +151,29 @@ fn parse_subnet(word: &str) -> Option<IpNet> {
     bare.parse::<IpAddr>().map(IpNet::from).ok().or_else(|| bare.parse().ok())
 }
 
-/// Only the latest `*` is ever widened, so no pattern takes exponential time.
+/// Whether `name` matches `pattern`. Only the latest `*` is ever widened, so no pattern takes
+/// exponential time.
 fn glob(pattern: &[u8], name: &[u8]) -> bool {
-    let (mut p, mut n, mut star) = (0, 0, None);
+    let mut p = 0;
+    let mut n = 0;
+    // Where the pattern goes on after the latest `*`, and where in the name that `*` now ends.
+    let mut star = None;
     while n < name.len() {
-        match (pattern.get(p), star) {
-            (Some(b'*'), _) => (p, star) = (p + 1, Some((p + 1, n))),
-            (Some(&c), _) if c == b'?' || c == name[n] => (p, n) = (p + 1, n + 1),
-            (_, Some((after, from))) => (p, n, star) = (after, from + 1, Some((after, from + 1))),
-            (_, None) => return false,
+        match pattern.get(p) {
+            Some(b'*') => {
+                p += 1;
+                star = Some((p, n));
+            }
+            Some(&c) if c == b'?' || c == name[n] => {
+                p += 1;
+                n += 1;
+            }
+            _ => {
+                let Some((after_star, star_end)) = star else { return false };
+                p = after_star;
+                n = star_end + 1;
+                star = Some((p, n));
+            }
         }
     }
     pattern[p..].iter().all(|&c| c == b'*')

@@ -43,6 +43,7 @@ pub struct ClientOptions {
     /// Ends waits with `cancelled` while it is set.
     pub cancel: Option<Cancel>,
     /// Fails every call once it is raised.
+    #[doc(hidden)]
     pub alarm: Option<Alarm>,
     /// This end.
     pub local: Party,
@@ -52,8 +53,13 @@ pub struct ClientOptions {
 
 impl Default for ClientOptions {
     fn default() -> Self {
-        let (timeout, local, peer) = (Duration::from_secs(600), Party::default(), Party::default());
-        Self { timeout, cancel: None, alarm: None, local, peer }
+        Self {
+            timeout: Duration::from_secs(600),
+            cancel: None,
+            alarm: None,
+            local: Party::default(),
+            peer: Party::default(),
+        }
     }
 }
 
@@ -95,6 +101,7 @@ impl Client {
     }
 
     /// A client that gets its socket from `connector` on first use.
+    #[doc(hidden)]
     pub fn with_connector(
         connector: impl Connector + 'static,
         options: ClientOptions,
@@ -312,7 +319,9 @@ impl Pending {
     /// Asks the service to give the call up. It is still answered: with `cancelled` if the handler
     /// had not finished it, and otherwise as usual, so no result is lost.
     pub fn withdraw(&mut self) {
-        if let (Some(id), Ok(mut state)) = (self.id, self.client.0.lock()) {
+        if let Some(id) = self.id
+            && let Ok(mut state) = self.client.0.lock()
+        {
             state.caller.withdraw(id);
             self.client.0.send(&mut state);
         }

@@ -1,4 +1,7 @@
 //! How other threads reach a service.
+//!
+//! This is a locked queue and not a channel, because the service must look into it, to see whether
+//! a call that is withdrawn has been answered already.
 
 use std::sync::Arc;
 
@@ -14,21 +17,21 @@ pub struct Control(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    mailbox: Mutex<Mailbox>,
+    queue: Mutex<Queue>,
     generation: Generation,
 }
 
 #[derive(Debug)]
-struct Mailbox {
-    mail: Vec<Mail>,
+struct Queue {
+    commands: Vec<Command>,
     /// `None` once the service has ended.
     waker: Option<Waker>,
-    /// The service will look here before it sleeps, so it need not be woken.
-    will_look: bool,
+    /// The service will check the queue before it sleeps, so it need not be woken.
+    will_check: bool,
 }
 
 #[derive(Debug)]
-pub(crate) enum Mail {
+pub(crate) enum Command {
     Listen(Box<Listener>),
     Adopt(Box<Connection>, u64),
     Answer { key: u64, ticket: u64, result: Result<Message, String> },
@@ -39,46 +42,46 @@ pub(crate) enum Mail {
 
 impl Control {
     pub(super) fn new(waker: Waker) -> Self {
-        let mailbox =
-            Mutex::new(Mailbox { mail: Vec::new(), waker: Some(waker), will_look: false });
-        Self(Arc::new(Shared { mailbox, generation: Generation::current() }))
+        let queue =
+            Mutex::new(Queue { commands: Vec::new(), waker: Some(waker), will_check: false });
+        Self(Arc::new(Shared { queue, generation: Generation::current() }))
     }
 
     /// Serves whoever `listener` admits. A service may have any number of listeners.
     pub fn listen(&self, listener: Listener) {
-        self.send(Mail::Listen(Box::new(listener)));
+        self.send(Command::Listen(Box::new(listener)));
     }
 
     /// Serves a client that was accepted elsewhere. The handler sees `id` as its
     /// [`Peer::id`](crate::Peer::id).
     pub fn adopt(&self, connection: Connection, id: u64) {
-        self.send(Mail::Adopt(Box::new(connection), id));
+        self.send(Command::Adopt(Box::new(connection), id));
     }
 
     /// Has the service finish what is in flight, refuse anything new, and end.
     pub fn stop(&self) {
-        self.send(Mail::Stop);
+        self.send(Command::Stop);
     }
 
     /// Has the service end at once. Its clients' calls fail with `aborted` and this reason.
     pub fn abort(&self, reason: &str) {
-        self.send(Mail::End(Reason::aborted(reason)));
+        self.send(Command::End(Reason::aborted(reason)));
     }
 
     /// Whether the service has ended.
     pub fn has_ended(&self) -> bool {
-        self.is_inherited() || self.0.mailbox.lock().waker.is_none()
+        self.is_inherited() || self.0.queue.lock().waker.is_none()
     }
 
-    pub(crate) fn send(&self, mail: Mail) {
+    pub(crate) fn send(&self, command: Command) {
         // In a forked child, the lock may be held by a thread that is not there.
         if self.is_inherited() {
             return;
         }
-        let mailbox = &mut *self.0.mailbox.lock();
-        if let Some(waker) = &mailbox.waker {
-            mailbox.mail.push(mail);
-            if !std::mem::replace(&mut mailbox.will_look, true) {
+        let queue = &mut *self.0.queue.lock();
+        if let Some(waker) = &queue.waker {
+            queue.commands.push(command);
+            if !std::mem::replace(&mut queue.will_check, true) {
                 waker.wake();
             }
         }
@@ -88,26 +91,30 @@ impl Control {
         self.0.generation.is_inherited()
     }
 
-    /// Promises a [`take`](Self::take) before the next sleep.
-    pub(super) fn expect_mail(&self) {
-        self.0.mailbox.lock().will_look = true;
+    /// Saves senders the wake-up. The service must then [`take`](Self::take) before it sleeps.
+    pub(super) fn suppress_wakeups(&self) {
+        self.0.queue.lock().will_check = true;
     }
 
-    /// All the mail. If there is any, that is a promise to look again before the next sleep.
-    pub(super) fn take(&self) -> Vec<Mail> {
-        let mut mailbox = self.0.mailbox.lock();
-        mailbox.will_look = !mailbox.mail.is_empty();
-        std::mem::take(&mut mailbox.mail)
+    /// Takes every command. If there are any, wake-ups stay suppressed, and the service must take
+    /// again before it sleeps.
+    pub(super) fn take(&self) -> Vec<Command> {
+        let mut queue = self.0.queue.lock();
+        queue.will_check = !queue.commands.is_empty();
+        std::mem::take(&mut queue.commands)
     }
 
     pub(super) fn holds_answer(&self, wanted: u64) -> bool {
-        let answers =
-            |mail: &Mail| matches!(mail, Mail::Answer { ticket, .. } if *ticket == wanted);
-        self.0.mailbox.lock().mail.iter().any(answers)
+        let answers = |command: &Command| matches!(command, Command::Answer { ticket, .. } if *ticket == wanted);
+        self.0.queue.lock().commands.iter().any(answers)
     }
 
     pub(super) fn close(&self) {
-        let mut mailbox = self.0.mailbox.lock();
-        (mailbox.waker, mailbox.mail) = (None, Vec::new());
+        let mut queue = self.0.queue.lock();
+        queue.waker = None;
+        let commands = std::mem::take(&mut queue.commands);
+        // A reply's bytes may have a destructor of the application's, and a socket logs its close.
+        drop(queue);
+        drop(commands);
     }
 }

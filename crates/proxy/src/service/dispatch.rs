@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use rankwire_proto::proxy::{Host, Outcome, Refusal, Request};
-use rankwire_proto::{Error, printable};
+use rankwire_proto::{Error, log, printable};
 
 use super::Control;
 use crate::handler::ClientRef;
@@ -40,7 +40,7 @@ impl<H> Dispatcher<H> {
         Self { handler, control, polls: BinaryHeap::new(), releasing: 0, failed_posts: 0 }
     }
 
-    pub(super) fn on_behalf(&mut self, key: u64, peer: Peer) -> Dispatch<'_, H> {
+    pub(super) fn for_client(&mut self, key: u64, peer: Peer) -> Dispatch<'_, H> {
         Dispatch { dispatcher: self, key, peer }
     }
 
@@ -110,7 +110,7 @@ impl<H: Handler> Host for Dispatch<'_, H> {
         let (count, peer) = (self.dispatcher.failed_posts, self.peer.id);
         if count.is_power_of_two() {
             let text = printable(&refusal.text);
-            tracing::warn!("{op}, posted by proxy client {peer}, failed ({count} so far): {text}");
+            log::warn!("{op}, posted by proxy client {peer}, failed ({count} so far): {text}");
         }
     }
 }

@@ -12,19 +12,20 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use rankwire_proto::error::Phase;
 use rankwire_proto::judge::seconds;
+use rankwire_proto::log;
 use rankwire_socket::{
     Cause, Connection, Deadline, Error, Events, Listener, Poller, Result, Waker,
 };
 
+pub(crate) use self::control::Command;
 pub use self::control::Control;
-pub(crate) use self::control::Mail;
 use self::dispatch::{Dispatch, Dispatcher, SLOWEST_POLL};
-use self::served::{Next, Served, TURN};
+use self::served::{AfterTurn, ServedClient, TURN};
 pub use self::thread::ServiceThread;
 use crate::{Handler, Reason};
 
 /// Listeners and clients have the keys after this one, and none is used twice.
-const MAIL: u64 = 0;
+const CONTROL: u64 = 0;
 /// Polling a ticket that no call has only gives its client a turn.
 const NO_CALL: u64 = 0;
 
@@ -37,14 +38,14 @@ pub struct Service<H: Handler> {
     poller: Poller,
     events: Events,
     listeners: Vec<(u64, Box<Listener>)>,
-    clients: HashMap<u64, Box<Served<H::State>>>,
+    clients: HashMap<u64, Box<ServedClient<H::State>>>,
     last_key: u64,
     /// The clients that need a turn.
     queue: VecDeque<u64>,
     /// All clients read through this one buffer, so an idle one has none.
     buffer: Vec<u8>,
-    /// The mailbox has to be looked at again before sleeping.
-    owes_look: bool,
+    /// Senders of commands are not waking the service, so it has to check for them before it sleeps.
+    must_check_commands: bool,
     stage: Stage,
 }
 
@@ -60,15 +61,15 @@ impl<H: Handler> Service<H> {
     pub fn new(handler: H) -> Result<Self> {
         let poller = Poller::new()?;
         Ok(Self {
-            dispatcher: Dispatcher::new(handler, Control::new(Waker::new(&poller, MAIL)?)),
+            dispatcher: Dispatcher::new(handler, Control::new(Waker::new(&poller, CONTROL)?)),
             poller,
             events: Events::with_capacity(256),
             listeners: Vec::new(),
             clients: HashMap::default(),
-            last_key: MAIL,
+            last_key: CONTROL,
             queue: VecDeque::new(),
             buffer: Vec::new(),
-            owes_look: false,
+            must_check_commands: false,
             stage: Stage::Serving,
         })
     }
@@ -91,11 +92,11 @@ impl<H: Handler> Service<H> {
         }
         let due = self.deadline().map(|at| at.saturating_duration_since(Instant::now()));
         self.poller.wait(&mut self.events, timeout.into_iter().chain(due).min())?;
-        self.control().expect_mail();
+        self.control().suppress_wakeups();
         self.handle_events();
         self.poll_due_calls();
         self.give_turns();
-        self.read_mail();
+        self.run_commands();
         if self.stage == Stage::Stopping && self.clients.len() + self.dispatcher.releasing == 0 {
             self.end(&Reason::Stopped);
         }
@@ -104,7 +105,7 @@ impl<H: Handler> Service<H> {
 
     /// When to call [`progress`](Self::progress) even if the descriptor is not readable.
     pub fn deadline(&self) -> Option<Instant> {
-        if self.owes_look || !self.queue.is_empty() {
+        if self.must_check_commands || !self.queue.is_empty() {
             return Some(Instant::now());
         }
         let listeners = self.listeners.iter().filter_map(|(_, listener)| listener.deadline());
@@ -115,7 +116,7 @@ impl<H: Handler> Service<H> {
     /// `timeout`, it aborts and fails.
     pub fn stop(&mut self, timeout: Duration) -> Result<()> {
         self.control().stop();
-        self.read_mail();
+        self.run_commands();
         let deadline = Deadline::after(timeout);
         let left = || deadline.instant().map(|at| at.saturating_duration_since(Instant::now()));
         while self.progress(left())? {
@@ -142,7 +143,7 @@ impl<H: Handler> Service<H> {
         }
         self.listeners.clear();
         for (key, mut client) in self.clients.drain() {
-            client.end(reason, &mut self.dispatcher.on_behalf(key, client.peer));
+            client.end(reason, &mut self.dispatcher.for_client(key, client.peer));
         }
         self.control().close();
     }
@@ -167,14 +168,17 @@ impl<H: Handler> Service<H> {
                 self.adopt(connection, id);
             }
             while let Some(finding) = listener.take_finding() {
-                tracing::warn!("{finding}");
+                log::warn!("{finding}");
             }
         }
         self.listeners = listeners;
     }
 
     fn poll_due_calls(&mut self) {
-        let Some(started) = self.dispatcher.next_poll().map(|_| Instant::now()) else { return };
+        if self.dispatcher.next_poll().is_none() {
+            return;
+        }
+        let started = Instant::now();
         while let Some((key, ticket)) = self.dispatcher.take_due(started) {
             if self.clients.get(&key).is_some_and(|client| client.session.is_backed_up()) {
                 self.dispatcher.poll_after(SLOWEST_POLL, key, ticket);
@@ -192,44 +196,45 @@ impl<H: Handler> Service<H> {
         for _ in 0..self.queue.len() {
             let Some(key) = self.queue.pop_front() else { break };
             let Some(client) = self.clients.get_mut(&key) else { continue };
-            let host = &mut self.dispatcher.on_behalf(key, client.peer);
+            let host = &mut self.dispatcher.for_client(key, client.peer);
             match client.take_turn(host, &mut self.buffer, is_stopping) {
-                Next::Event => client.is_queued = false,
-                Next::Turn => self.queue.push_back(key),
-                Next::Pause => {
+                AfterTurn::Event => client.is_queued = false,
+                AfterTurn::Turn => self.queue.push_back(key),
+                AfterTurn::Pause => {
                     client.is_queued = false;
                     self.dispatcher.poll_after(Duration::from_millis(1), key, NO_CALL);
                 }
-                Next::Removal => drop(self.clients.remove(&key)),
+                AfterTurn::Removal => drop(self.clients.remove(&key)),
             }
         }
     }
 
-    fn read_mail(&mut self) {
-        let mail = self.control().take();
-        self.owes_look = !mail.is_empty();
-        for mail in mail {
-            match mail {
-                Mail::Listen(listener) => self.listen(listener),
-                Mail::Adopt(connection, id) => self.adopt(*connection, id),
-                Mail::Answer { key, ticket, result } => self.with_client(key, |client, host| {
+    fn run_commands(&mut self) {
+        let commands = self.control().take();
+        self.must_check_commands = !commands.is_empty();
+        for command in commands {
+            match command {
+                Command::Listen(listener) => self.listen(listener),
+                Command::Adopt(connection, id) => self.adopt(*connection, id),
+                Command::Answer { key, ticket, result } => self.with_client(key, |client, host| {
                     client.session.finish(ticket, result.map(|it| (it.bytes, it.fds)), host);
                 }),
-                Mail::Released { key, handle } => {
+                Command::Released { key, handle } => {
                     self.dispatcher.releasing -= 1;
                     self.with_client(key, |client, _| client.session.released(handle));
                 }
-                Mail::Stop if self.stage == Stage::Serving => self.begin_stop(),
-                Mail::Stop => {}
-                Mail::End(reason) => self.end(&reason),
+                Command::Stop if self.stage == Stage::Serving => self.begin_stop(),
+                Command::Stop => {}
+                Command::End(reason) => self.end(&reason),
             }
         }
-        if self.owes_look {
+        if self.must_check_commands {
             self.give_turns();
         }
     }
 
     fn begin_stop(&mut self) {
+        log::debug!("the proxy is stopping, with {} clients", self.clients.len());
         self.stage = Stage::Stopping;
         self.listeners.clear();
         for (key, client) in &mut self.clients {
@@ -254,8 +259,9 @@ impl<H: Handler> Service<H> {
         match connection.register(&self.poller, self.last_key) {
             Ok(()) if self.stage == Stage::Ended => {}
             Ok(()) => {
+                log::debug!("serving proxy client {id} at {}", connection.peer_party());
                 connection.assume_ready();
-                let mut client = Box::new(Served::new(connection, id));
+                let mut client = Box::new(ServedClient::new(connection, id));
                 enqueue(&mut self.queue, self.last_key, &mut client);
                 self.clients.insert(self.last_key, client);
             }
@@ -267,10 +273,10 @@ impl<H: Handler> Service<H> {
     fn with_client(
         &mut self,
         key: u64,
-        work: impl FnOnce(&mut Served<H::State>, &mut Dispatch<H>),
+        work: impl FnOnce(&mut ServedClient<H::State>, &mut Dispatch<H>),
     ) {
         if let Some(client) = self.clients.get_mut(&key) {
-            let host = &mut self.dispatcher.on_behalf(key, client.peer);
+            let host = &mut self.dispatcher.for_client(key, client.peer);
             work(client, host);
             enqueue(&mut self.queue, key, client);
         }
@@ -289,7 +295,7 @@ impl<H: Handler> Drop for Service<H> {
     }
 }
 
-fn enqueue<S>(queue: &mut VecDeque<u64>, key: u64, client: &mut Served<S>) {
+fn enqueue<S>(queue: &mut VecDeque<u64>, key: u64, client: &mut ServedClient<S>) {
     if !std::mem::replace(&mut client.is_queued, true) {
         queue.push_back(key);
     }

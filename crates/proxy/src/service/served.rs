@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use rankwire_proto::log;
 use rankwire_proto::proxy::{Host, Session};
 use rankwire_socket::{Cause, Connection, Error, Received, Result, random_bytes};
 
@@ -13,18 +14,20 @@ pub(super) const TURN: Duration = Duration::from_micros(100);
 /// Quick calls are timed in runs of this many, because reading the clock costs as much as one.
 const FRAMES_A_RUN: u32 = 16;
 
-pub(super) struct Served<S> {
+pub(super) struct ServedClient<S> {
     pub(super) connection: Connection,
     pub(super) session: Session<S, OwnedFd>,
     pub(super) peer: Peer,
     /// Whether it is in the queue for a turn.
     pub(super) is_queued: bool,
-    /// What was read and not yet acted on when its last turn ended, and how far it has been used.
-    unread: (Vec<u8>, usize),
+    /// What was read and not yet acted on when its last turn ended.
+    leftover: Vec<u8>,
+    /// How much of `leftover` later turns have acted on.
+    leftover_used: usize,
 }
 
 /// What a client needs after its turn.
-pub(super) enum Next {
+pub(super) enum AfterTurn {
     Event,
     Turn,
     /// Another turn in a moment, for something that no event announces.
@@ -32,11 +35,11 @@ pub(super) enum Next {
     Removal,
 }
 
-impl<S: Default> Served<S> {
+impl<S: Default> ServedClient<S> {
     pub(super) fn new(mut connection: Connection, id: u64) -> Self {
         let peer = Peer { id, passes_fds: connection.passes_fds() };
         let session = Session::new(u64::from_ne_bytes(random_bytes()), peer.passes_fds);
-        Self { connection, session, peer, is_queued: false, unread: Default::default() }
+        Self { connection, session, peer, is_queued: false, leftover: Vec::new(), leftover_used: 0 }
     }
 
     /// Acts on at most one read, and sends what the socket takes.
@@ -45,11 +48,11 @@ impl<S: Default> Served<S> {
         host: &mut impl Host<State = S, Fd = OwnedFd>,
         buffer: &mut Vec<u8>,
         is_stopping: bool,
-    ) -> Next {
+    ) -> AfterTurn {
         self.try_turn(host, buffer, is_stopping).unwrap_or_else(|error| {
-            tracing::debug!("proxy client {} is lost: {error}", self.peer.id);
+            log::debug!("proxy client {} is lost: {error}", self.peer.id);
             self.end(&Reason::ClientLost(error), host);
-            Next::Removal
+            AfterTurn::Removal
         })
     }
 
@@ -64,12 +67,12 @@ impl<S: Default> Served<S> {
         host: &mut impl Host<State = S, Fd = OwnedFd>,
         buffer: &mut Vec<u8>,
         is_stopping: bool,
-    ) -> Result<Next> {
+    ) -> Result<AfterTurn> {
         if !self.session.is_backed_up() {
             self.receive(host, buffer)?;
         }
         if self.session.has_ended() && !is_stopping {
-            return Ok(Next::Removal);
+            return Ok(AfterTurn::Removal);
         }
         // What had arrived by the time of a stop counts as in flight.
         if is_stopping && !self.has_input() {
@@ -89,16 +92,16 @@ impl<S: Default> Served<S> {
         Ok(if is_sent && self.session.has_ended() {
             // If the client writes to a closed socket, the reset destroys what TCP has yet to deliver.
             let is_delivered = self.connection.is_unix() || self.connection.unsent() == 0;
-            if is_delivered { Next::Removal } else { Next::Pause }
+            if is_delivered { AfterTurn::Removal } else { AfterTurn::Pause }
         } else if self.has_input() && !self.session.is_backed_up() {
-            Next::Turn
+            AfterTurn::Turn
         } else {
-            Next::Event
+            AfterTurn::Event
         })
     }
 
     fn has_input(&self) -> bool {
-        !self.unread.0.is_empty() || self.connection.is_readable()
+        !self.leftover.is_empty() || self.connection.is_readable()
     }
 
     fn receive(
@@ -106,17 +109,18 @@ impl<S: Default> Served<S> {
         host: &mut impl Host<State = S, Fd = OwnedFd>,
         buffer: &mut Vec<u8>,
     ) -> Result<()> {
-        let (kept, used) = std::mem::take(&mut self.unread);
+        let kept = std::mem::take(&mut self.leftover);
+        let used = std::mem::take(&mut self.leftover_used);
         if !kept.is_empty() {
             let left = self.act(&kept[used..], host)?.len();
             if left > 0 {
-                let used = kept.len() - left;
-                self.unread = (kept, used);
+                self.leftover_used = kept.len() - left;
+                self.leftover = kept;
             }
             return Ok(());
         }
         match transport::read(&mut self.connection, &mut self.session.decoder, buffer)? {
-            Received::Bytes(_) => self.unread.0 = self.act(buffer, host)?.to_vec(),
+            Received::Bytes(_) => self.leftover = self.act(buffer, host)?.to_vec(),
             Received::Blocked => {}
             Received::Closed => {
                 let peer = self.connection.peer_party();
@@ -134,7 +138,8 @@ impl<S: Default> Served<S> {
         mut input: &'a [u8],
         host: &mut impl Host<State = S, Fd = OwnedFd>,
     ) -> Result<&'a [u8]> {
-        let (mut frames, mut started) = (0u32, None);
+        let mut frames = 0u32;
+        let mut started = None;
         while self.session.receive(&mut input, host)? && !input.is_empty() {
             frames += 1;
             let is_timed = frames < 4 || frames.is_multiple_of(FRAMES_A_RUN);

@@ -7,7 +7,7 @@ use rankwire_socket::Result;
 use rankwire_socket::sync::{Condvar, Mutex};
 use rankwire_socket::thread::{self, JoinHandle};
 
-use super::{Control, Mail, Service, stop_timed_out};
+use super::{Command, Control, Service, stop_timed_out};
 use crate::{Handler, Reason};
 
 /// How long an abort waits for a handler that is in the middle of a call.
@@ -34,7 +34,8 @@ struct Running(Arc<Ending>);
 impl<H: Handler<State: Send> + Send + 'static> Service<H> {
     /// Moves the service to a new thread.
     pub fn spawn(mut self) -> Result<ServiceThread> {
-        let (control, ending) = (self.control().clone(), Arc::<Ending>::default());
+        let control = self.control().clone();
+        let ending = Arc::<Ending>::default();
         let running = Running(ending.clone());
         let thread = thread::spawn("rankwire-proxy", move || {
             loop {
@@ -80,7 +81,7 @@ impl ServiceThread {
     /// Ends the service as dropping it does, but waits up to `patience` for its thread, and so for
     /// its listeners to close. It gives false if the thread is still running.
     pub fn end(&self, patience: Duration) -> bool {
-        self.control.send(Mail::End(Reason::Stopped));
+        self.control.send(Command::End(Reason::Stopped));
         self.join(patience)
     }
 
@@ -88,7 +89,8 @@ impl ServiceThread {
         if self.control.is_inherited() {
             return true;
         }
-        let (started, mut has_ended) = (Instant::now(), self.ending.has_ended.lock());
+        let started = Instant::now();
+        let mut has_ended = self.ending.has_ended.lock();
         while !*has_ended {
             let Some(left) = timeout.checked_sub(started.elapsed()) else { return false };
             self.ending.changed.wait_for(&mut has_ended, left);

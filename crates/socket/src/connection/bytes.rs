@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytes::BufMut;
 use rankwire_proto::judge::{judge_broken_link, judge_tampering};
-use rankwire_proto::{Cause, Error, Result};
+use rankwire_proto::{Cause, Error, Result, log};
 
 use super::Connection;
 use crate::failure::{errno, would_block};
@@ -144,8 +144,11 @@ impl Connection {
     }
 
     fn shut_down_if_sent(&mut self) -> Result<()> {
-        let is_sent = !self.has_unsent();
-        let Some(how) = self.shutdown.take_if(|_| is_sent) else { return Ok(()) };
+        if self.has_unsent() {
+            return Ok(());
+        }
+        let Some(how) = self.shutdown.take() else { return Ok(()) };
+        log::debug!("{}: shutting down ({how:?})", self.stream);
         match self.stream.socket().shutdown(how) {
             Err(error) if errno(&error) != libc::ENOTCONN => Err(self.broken(error)),
             _ => Ok(()),
@@ -154,8 +157,8 @@ impl Connection {
 
     /// Whether descriptors can pass: this is a Unix socket to a process of the same user.
     pub fn passes_fds(&mut self) -> bool {
-        let (is_unix, stream) = (self.is_unix(), &self.stream);
-        *self.same_user.get_or_insert_with(|| is_unix && stream.other_user().is_none())
+        let is_unix = self.is_unix();
+        *self.same_user.get_or_insert_with(|| is_unix && self.stream.other_user().is_none())
     }
 
     pub(super) fn has_unsent(&self) -> bool {
@@ -176,7 +179,8 @@ impl Connection {
         }
     }
 
-    /// Also says whether descriptors were lost.
+    /// Reads by calling `receive`, and keeps track of readiness. The flag says that descriptors were
+    /// lost for lack of room.
     fn read_by(
         &mut self,
         receive: impl FnOnce(BorrowedFd, Option<&mut Session>, bool) -> io::Result<Arrival>,
@@ -187,7 +191,10 @@ impl Connection {
             return Ok((Received::Blocked, false));
         }
         match receive(self.stream.as_fd(), self.tls.as_deref_mut(), self.readable) {
-            Ok(Arrival { len: 0, .. }) => Ok((Received::Closed, false)),
+            Ok(Arrival { len: 0, .. }) => {
+                log::debug!("{}: the peer has closed its end", self.stream);
+                Ok((Received::Closed, false))
+            }
             Ok(arrival) => {
                 self.readable = arrival.maybe_more || self.closing;
                 if arrival.lost_fds {
@@ -196,7 +203,8 @@ impl Connection {
                 Ok((Received::Bytes(arrival.len), arrival.lost_fds))
             }
             Err(error) if would_block(&error) => {
-                (self.readable, self.closing) = (false, false);
+                self.readable = false;
+                self.closing = false;
                 Ok((Received::Blocked, false))
             }
             Err(error) => Err(self.broken(error)),
@@ -228,6 +236,9 @@ impl Connection {
 
     #[cold]
     pub(super) fn broken(&self, error: io::Error) -> Error {
+        if !self.stream.is_inherited() {
+            log::debug!("{}: the connection has failed: {error}", self.stream);
+        }
         match error.raw_os_error() {
             Some(libc::EBADF) => os_error("use the connection", error),
             Some(errno) => judge_broken_link(errno, self.peer_party()),

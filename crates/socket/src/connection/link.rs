@@ -42,8 +42,11 @@ impl Connection {
     }
 
     /// Tells the next [`check_link`](Self::check_link) that the peer answers on another connection.
+    #[doc(hidden)]
     pub fn note_peer_heard(&mut self) {
-        self.watch.iter_mut().for_each(|watch| watch.state.note_heard());
+        if let Some(watch) = &mut self.watch {
+            watch.state.note_heard();
+        }
     }
 
     /// Roughly how many written bytes the peer has not got: over TCP those that its kernel has not

@@ -89,7 +89,7 @@ impl Connection {
 
     /// The listener says nothing until it has the proof, so there is nothing to read yet.
     /// Under TLS the proof has gone already, and it is the last flight that is owed.
-    pub(crate) fn owing(self, proof: Option<Message>, now: Instant) -> Self {
+    pub(crate) fn with_unsent_proof(self, proof: Option<Message>, now: Instant) -> Self {
         Self { proof: proof.map(Box::new), owing_since: Some(now), readable: false, ..self }
     }
 
@@ -131,12 +131,14 @@ impl Connection {
 
     /// For how long in all the peer's receive window has held this end's bytes back, because the peer
     /// did not read them. It costs a system call, and is zero where the kernel does not say.
+    #[doc(hidden)]
     pub fn time_held_by_peer(&self) -> Duration {
         Duration::from_micros(tcp_info(self.as_fd()).map_or(0, |info| info.rwnd_limited_us))
     }
 
     /// Makes the socket count as writable only while fewer than half of `bytes` wait to be sent, and
     /// take little more than `bytes` (`TCP_NOTSENT_LOWAT`). A kernel that refuses is left as it is.
+    #[doc(hidden)]
     pub fn limit_unsent(&self, bytes: u32) {
         let _ = self.stream.socket().set_tcp_notsent_lowat(bytes);
     }
@@ -178,7 +180,8 @@ impl Connection {
 
     /// Makes the next read and the next write ask the kernel, without waiting for an event.
     pub fn assume_ready(&mut self) {
-        (self.readable, self.writable) = (true, true);
+        self.readable = true;
+        self.writable = true;
     }
 
     /// A moment in the past while the proof is unsent: [`flush`](Self::flush) before sleeping.

@@ -82,7 +82,8 @@ impl<'a> Transfer<'a> {
 /// done. With [`Deadline::now`] it never blocks.
 pub fn progress(transfers: &mut [Transfer], deadline: &Deadline) -> Result<bool> {
     let started = Instant::now();
-    let (mut next_check, mut wait) = (started + LINK_CHECK_EVERY, deadline.start_wait());
+    let mut next_check = started + LINK_CHECK_EVERY;
+    let mut wait = deadline.start_wait();
     deadline.check_cancel()?;
     transfers.iter_mut().try_for_each(Transfer::advance)?;
     while !transfers.iter().all(Transfer::is_done) {
@@ -92,15 +93,18 @@ pub fn progress(transfers: &mut [Transfer], deadline: &Deadline) -> Result<bool>
         }
         let mut open: Vec<_> = transfers.iter_mut().filter(|t| !t.is_done()).collect();
         if now >= next_check {
-            open.iter_mut().try_for_each(|t| t.connection.check_link(now, started).map(drop))?;
+            for transfer in &mut open {
+                transfer.connection.check_link(now, started)?;
+            }
             next_check = now + LINK_CHECK_EVERY;
         }
         // A slot has 16 bits, so it may stand for several transfers.
         let sockets = open.iter().enumerate();
-        let sockets = sockets.map(|(i, t)| t.connection.stream.awaited(i as u16, t.awaits()));
+        let sockets = sockets.map(|(i, t)| t.connection.stream.poll_source(i as u16, t.awaits()));
         for event in wait.sleep(sockets, Some(next_check))? {
-            let mut named = open.iter_mut().skip(event.slot().into()).step_by(1 << u16::BITS);
-            named.try_for_each(|transfer| transfer.advance())?;
+            for transfer in open.iter_mut().skip(event.slot().into()).step_by(1 << u16::BITS) {
+                transfer.advance()?;
+            }
         }
     }
     Ok(true)
@@ -110,8 +114,10 @@ pub fn progress(transfers: &mut [Transfer], deadline: &Deadline) -> Result<bool>
 pub fn complete(transfers: &mut [Transfer], deadline: &Deadline) -> Result<()> {
     let started = Instant::now();
     progress(transfers, deadline)?;
-    let late = transfers.iter_mut().find(|transfer| !transfer.is_done());
-    late.map_or(Ok(()), |transfer| Err(transfer.stalled(started)))
+    match transfers.iter_mut().find(|transfer| !transfer.is_done()) {
+        Some(late) => Err(late.stalled(started)),
+        None => Ok(()),
+    }
 }
 
 impl Connection {

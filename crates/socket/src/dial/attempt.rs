@@ -10,10 +10,11 @@ use nix::sys::socket::{setsockopt, sockopt};
 use rankwire_proto::error::Icmp;
 use rankwire_proto::handshake::{Dialled, Dialling, MAX_MESSAGE_LEN, Message, Refusal};
 use rankwire_proto::judge::Outcome;
+use rankwire_proto::log;
 use socket2::Domain;
 
-use super::target::{Place, Target};
-use crate::deadline::Awaited;
+use super::target::{Address, Target};
+use crate::deadline::PollSource;
 use crate::failure::{errno, would_block};
 use crate::stream::{Stream, canonical, unix_address};
 use crate::sys::fork::descriptor_limit;
@@ -30,13 +31,13 @@ pub(super) struct Attempt {
     address: Option<SocketAddr>,
     pub(super) handshake: Dialling,
     /// It has connected, and the hello has gone.
-    pub(super) greeted: bool,
+    pub(super) has_sent_hello: bool,
     /// There from the listener's reply on, if the connection is to be encrypted.
     pub(super) tls: Option<Box<Session>>,
 }
 
 /// Where an attempt stands.
-pub(super) enum Step {
+pub(super) enum AttemptState {
     Waiting,
     /// With the proof, if that is still to be sent.
     Won(Option<Message>),
@@ -68,8 +69,9 @@ impl Attempt {
             errno => Outcome::Local(errno),
         })?;
         let address = target.address();
-        if let Some(uid) =
-            (options.same_user && address.is_none()).then(|| stream.other_user()).flatten()
+        if options.same_user
+            && address.is_none()
+            && let Some(uid) = stream.other_user()
         {
             return Err(Outcome::Refused(Refusal::User(uid)));
         }
@@ -77,40 +79,50 @@ impl Attempt {
         let ids = (options.caller, options.wanted);
         let handshake =
             Dialling::new(&options.credentials, options.socket_type, ids, encrypt, random_bytes());
-        Ok(Self { stream, started: now, path, address, handshake, greeted: false, tls: None })
+        Ok(Self {
+            stream,
+            started: now,
+            path,
+            address,
+            handshake,
+            has_sent_hello: false,
+            tls: None,
+        })
     }
 
     /// With no event it tries the hello: within a host, the connection is up when `connect` returns.
-    pub(super) fn advance(&mut self, event: Option<&Event>, keys: Option<&Keys>) -> Step {
-        if !self.greeted
-            && let Some(step) = self.greet(event)
+    pub(super) fn advance(&mut self, event: Option<&Event>, keys: Option<&Keys>) -> AttemptState {
+        if !self.has_sent_hello
+            && let Some(step) = self.send_hello(event)
         {
             return step;
         }
-        let Some(event) = event.filter(|event| event.is_readable()) else { return Step::Waiting };
+        let Some(event) = event.filter(|event| event.is_readable()) else {
+            return AttemptState::Waiting;
+        };
         if self.tls.is_some() {
-            return self.secure(&[]);
+            return self.advance_tls(&[]);
         }
         loop {
             let mut room = [0; MAX_MESSAGE_LEN];
             let dialled = match self.stream.receive(&mut room[..self.handshake.wanted()]) {
-                Err(error) if would_block(&error) => return Step::Waiting,
+                Err(error) if would_block(&error) => return AttemptState::Waiting,
                 Err(error) if errno(&error) != libc::ECONNRESET => {
                     return self.failed(errno(&error));
                 }
-                Ok([]) | Err(_) => return Step::Lost(self.hung_up()),
+                Ok([]) | Err(_) => return AttemptState::Lost(self.hung_up()),
                 Ok(bytes) => self.handshake.receive(bytes),
             };
             match dialled {
                 Some(dialled) => return self.conclude(dialled, keys),
                 None if event.is_closed() => {}
-                None => return Step::Waiting,
+                None => return AttemptState::Waiting,
             }
         }
     }
 
     /// Sends the hello if the socket has connected. `None` means that a reply is awaited.
-    fn greet(&mut self, event: Option<&Event>) -> Option<Step> {
+    fn send_hello(&mut self, event: Option<&Event>) -> Option<AttemptState> {
         if event.is_some_and(|event| event.flags().contains(PollFlags::POLLERR)) {
             // SO_ERROR goes first, because reading the error queue resets it.
             let error = self.stream.socket().take_error().unwrap_or_else(Some);
@@ -121,34 +133,35 @@ impl Attempt {
             }
         }
         match self.stream.send_whole(self.handshake.hello()) {
-            Ok(()) => self.greeted = true,
-            Err(error) if would_block(&error) => return Some(Step::Waiting),
+            Ok(()) => self.has_sent_hello = true,
+            Err(error) if would_block(&error) => return Some(AttemptState::Waiting),
             Err(error) => return Some(self.failed(errno(&error))),
         }
         match self.handshake.wanted() {
-            0 if self.is_self_connected() => Some(Step::Lost(Outcome::SelfConnect)),
+            0 if self.is_self_connected() => Some(AttemptState::Lost(Outcome::SelfConnect)),
             0 => Some(self.won(None)),
             _ => None,
         }
     }
 
     /// Advances the TLS handshake, whose first flight goes behind `proof`.
-    fn secure(&mut self, proof: &[u8]) -> Step {
+    fn advance_tls(&mut self, proof: &[u8]) -> AttemptState {
         match self.tls.as_mut().map(|tls| tls.shake_hands(self.stream.as_fd(), proof)) {
             Some(Ok(true)) => self.won(None),
-            Some(Err(error)) => Step::Lost(Outcome::Insecure(error.to_string())),
-            _ => Step::Waiting,
+            Some(Err(error)) => AttemptState::Lost(Outcome::Insecure(error.to_string())),
+            _ => AttemptState::Waiting,
         }
     }
 
-    fn conclude(&mut self, dialled: Dialled, keys: Option<&Keys>) -> Step {
-        Step::Lost(match dialled {
+    fn conclude(&mut self, dialled: Dialled, keys: Option<&Keys>) -> AttemptState {
+        AttemptState::Lost(match dialled {
             Dialled::Accepted(proof) => {
+                log::trace!("{}: the listener's reply proves the key", self.stream);
                 match keys.filter(|_| self.address.is_some()).map(Keys::connect) {
                     None => return self.won(Some(proof)),
                     Some(Ok(tls)) => {
                         self.tls = Some(tls);
-                        return self.secure(&proof);
+                        return self.advance_tls(&proof);
                     }
                     Some(Err(error)) => Outcome::Insecure(error.to_string()),
                 }
@@ -156,7 +169,7 @@ impl Attempt {
             Dialled::Refused { refusal, proof: Some(proof) } => {
                 let _ = self.stream.send_whole(&proof);
                 if refusal.is_final() {
-                    return Step::Denied(refusal);
+                    return AttemptState::Denied(refusal);
                 }
                 Outcome::Refused(refusal)
             }
@@ -168,16 +181,16 @@ impl Attempt {
         })
     }
 
-    fn won(&mut self, proof: Option<Message>) -> Step {
+    fn won(&mut self, proof: Option<Message>) -> AttemptState {
         let settled = match self.address {
             // Left on, it would turn any passing ICMP error into a broken connection.
             Some(SocketAddr::V6(_)) => setsockopt(&self.stream, sockopt::Ipv6RecvErr, &false),
             _ => Ok(()),
         };
-        settled.map_or_else(|errno| self.failed(errno as i32), |()| Step::Won(proof))
+        settled.map_or_else(|errno| self.failed(errno as i32), |()| AttemptState::Won(proof))
     }
 
-    fn failed(&self, errno: i32) -> Step {
+    fn failed(&self, errno: i32) -> AttemptState {
         lost(errno, self.address.and_then(|_| take_icmp(self.stream.as_fd())))
     }
 
@@ -188,7 +201,8 @@ impl Attempt {
         }
     }
 
-    /// If so, it is also set to close with a reset, so that the real listener can have the port.
+    /// Whether the kernel has connected the socket to itself. If so, the socket is also set to close
+    /// with a reset, so that the real listener can have the port.
     fn is_self_connected(&self) -> bool {
         let socket = self.stream.socket();
         let local = self.address.and_then(|_| canonical(&socket.local_addr().ok()?));
@@ -202,14 +216,15 @@ impl Attempt {
     /// Closes a socket that lost the race. If it has connected, the hello tells the listener that
     /// it was no stranger.
     pub(super) fn withdraw(self) {
-        if !self.greeted && self.handshake.wanted() > 0 {
+        log::trace!("{}: the dial no longer needs this attempt", self.stream);
+        if !self.has_sent_hello && self.handshake.wanted() > 0 {
             let _ = self.stream.send_whole(self.handshake.hello());
         }
     }
 
-    /// Where an attempt that has connected stands.
-    pub(super) fn standing(&self) -> Option<Outcome> {
-        self.greeted.then(|| match self.handshake.received() {
+    /// What an attempt that has connected would report if it ended now.
+    pub(super) fn outcome_so_far(&self) -> Option<Outcome> {
+        self.has_sent_hello.then(|| match self.handshake.received() {
             _ if self.tls.is_some() => Outcome::Insecure("no answer came".into()),
             [] => {
                 let acknowledged = tcp_info(self.stream.as_fd()).is_none_or(|tcp| tcp.unacked == 0);
@@ -220,29 +235,36 @@ impl Attempt {
     }
 
     pub(super) fn unanswered_syns(&self) -> u32 {
-        if self.greeted { 0 } else { tcp_info(self.stream.as_fd()).map_or(1, |tcp| tcp.segs_out) }
+        if self.has_sent_hello {
+            0
+        } else {
+            tcp_info(self.stream.as_fd()).map_or(1, |tcp| tcp.segs_out)
+        }
     }
 
-    pub(super) fn awaited(&self, slot: u16) -> Awaited<'_> {
-        self.stream.awaited(slot, if self.greeted { PollFlags::POLLIN } else { PollFlags::POLLOUT })
+    pub(super) fn poll_source(&self, slot: u16) -> PollSource<'_> {
+        self.stream.poll_source(
+            slot,
+            if self.has_sent_hello { PollFlags::POLLIN } else { PollFlags::POLLOUT },
+        )
     }
 }
 
-fn lost(errno: i32, icmp: Option<Icmp>) -> Step {
-    Step::Lost(match errno {
+fn lost(errno: i32, icmp: Option<Icmp>) -> AttemptState {
+    AttemptState::Lost(match errno {
         libc::EPIPE | libc::ECONNRESET => Outcome::Closed,
         errno => Outcome::Failed { errno, icmp },
     })
 }
 
 fn connect(target: &Target, options: &DialOptions) -> io::Result<Stream> {
-    let address = match &target.place {
-        Place::Tcp(address) => *address,
-        Place::Unix(name) => {
+    let address = match &target.address {
+        Address::Tcp(address) => *address,
+        Address::Unix(name) => {
             let stream = Stream::open(Domain::UNIX)?;
             return stream.socket().connect(&unix_address(name)?).map(|()| stream);
         }
-        Place::Name(..) => return Err(io::ErrorKind::InvalidInput.into()),
+        Address::Name(..) => return Err(io::ErrorKind::InvalidInput.into()),
     };
     let stream = Stream::open(Domain::for_address(address))?;
     let socket = stream.socket();

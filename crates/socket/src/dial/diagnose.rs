@@ -33,15 +33,16 @@ impl Dial {
     pub fn cause(&self, now: Instant) -> Option<Cause> {
         let paths = || self.shown().map(|(_, path)| &path.evidence);
         let all_failed = !self.awaits_reply() && paths().all(|path| path.outcome.is_some());
-        all_failed.then(|| DialEvidence::cause_of(paths(), now - self.started))?
+        if all_failed { DialEvidence::cause_of(paths(), now - self.started) } else { None }
     }
 
     /// Whether a socket has connected and waits for the listener's reply. If so the path works, and
     /// it is the peer that is slow.
     pub fn awaits_reply(&self) -> bool {
-        self.attempts.iter().any(|(_, attempt)| attempt.greeted)
+        self.attempts.iter().any(|(_, attempt)| attempt.has_sent_hello)
     }
 
+    /// The paths that a diagnosis lists. A name that has resolved is left to its addresses.
     fn shown(&self) -> impl Iterator<Item = (usize, &Path)> {
         self.paths.iter().enumerate().filter(|(_, path)| !path.has_resolved)
     }
@@ -57,8 +58,8 @@ impl Dial {
             evidence.unanswered_syns += attempt.unanswered_syns();
             // A retry that has only just connected says less than the attempt before it.
             let is_news = evidence.outcome.is_none() || attempt.started.elapsed().as_secs() >= 1;
-            if let Some(standing) = attempt.standing().filter(|_| is_news) {
-                evidence.record(standing);
+            if is_news && let Some(outcome) = attempt.outcome_so_far() {
+                evidence.record(outcome);
             }
         }
         if self.paths[index].is_name() {
@@ -67,7 +68,8 @@ impl Dial {
         if let Some(address) = target.address() {
             let route = host::route(address, target.source, target.device.as_deref());
             evidence.neighbour = route.neighbour(address.ip());
-            (evidence.source, evidence.gateway) = (route.source, route.gateway);
+            evidence.source = route.source;
+            evidence.gateway = route.gateway;
             evidence.interface = route.interface;
         }
         evidence
@@ -81,21 +83,25 @@ impl Dial {
         now: Instant,
     ) -> Option<Error> {
         let won = &self.paths[winner].target;
+        if won.device.is_some() {
+            return None;
+        }
         let bound = self
             .paths
             .iter()
-            .position(|path| path.target.device.is_some() && path.started.is_some());
-        let bound = bound.filter(|_| won.device.is_none())?;
-        let (named, address) = (self.paths[bound].target.device.as_ref()?, won.address()?);
+            .position(|path| path.target.device.is_some() && path.started.is_some())?;
+        let named = self.paths[bound].target.device.as_ref()?;
+        let address = won.address()?;
         let local = connection.local_party();
         let route = host::route(address, local.address.map(|local| local.ip()), None);
         if route.is_local {
             return None;
         }
         let used = route.interface.as_deref().unwrap_or("another interface");
-        let summary = match used == named {
-            true => format!("traffic from {won} may not come back through {named}"),
-            false => format!("traffic to {won} leaves by {used}, and not by {named} as asked"),
+        let summary = if used == named {
+            format!("traffic from {won} may not come back through {named}")
+        } else {
+            format!("traffic to {won} leaves by {used}, and not by {named} as asked")
         };
         let tried = DialEvidence { paths: vec![self.path_evidence(bound)], ..self.evidence(now) };
         let gateway = route.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();

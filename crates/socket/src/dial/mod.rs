@@ -19,7 +19,7 @@ use self::attempt::Attempt;
 use self::path::Path;
 use self::resolve::NameLookup;
 pub use self::target::Target;
-use crate::deadline::Awaited;
+use crate::deadline::PollSource;
 use crate::poller::Registration;
 use crate::tls::Keys;
 use crate::{
@@ -73,7 +73,9 @@ impl Dial {
             finding: None,
             is_over: false,
         };
-        targets.into_iter().for_each(|target| dial.add_target(target));
+        for target in targets {
+            dial.add_target(target);
+        }
         dial
     }
 
@@ -97,7 +99,7 @@ impl Dial {
     fn add_paths(&mut self, target: Target, name: Option<&str>) {
         for target in target.on_each_link() {
             let is_same = |path: &Path| {
-                (&path.target.place, &path.target.device) == (&target.place, &target.device)
+                (&path.target.address, &path.target.device) == (&target.address, &target.device)
             };
             if self.paths.len() < MAX_TARGETS && !self.paths.iter().any(is_same) {
                 self.paths.push(Path::new(target, name.map(String::from)));
@@ -108,12 +110,16 @@ impl Dial {
     /// Has `poller` report this dial's sockets under `key`. The connection inherits both.
     pub fn register(&mut self, poller: &Poller, key: u64) -> Result<()> {
         let to = &*self.registration.insert(Registration::new(poller, key)?);
-        let mut attempts = self.attempts.iter_mut();
-        attempts
-            .try_for_each(|(slot, attempt)| attempt.stream.register(Some(to), slot as u16))
-            .map_err(|error| os_error("register a dial", error))?;
-        // A lookup that this poller has already is reported all the same.
-        self.lookups.iter().for_each(|lookup| drop(to.add(lookup.as_fd(), LOOKUPS, false)));
+        for (slot, attempt) in &mut self.attempts {
+            attempt
+                .stream
+                .register(Some(to), slot as u16)
+                .map_err(|error| os_error("register a dial", error))?;
+        }
+        for lookup in &self.lookups {
+            // This fails for a lookup that is in this poller already, which is reported all the same.
+            let _ = to.add(lookup.as_fd(), LOOKUPS, false);
+        }
         Ok(())
     }
 
@@ -139,8 +145,12 @@ impl Dial {
 
     /// When to call [`advance`](Self::advance) even if no event comes.
     pub fn deadline(&self) -> Option<Instant> {
-        let due = |path: &Path| path.started.map_or(Some(self.next_start), |_| path.due);
-        self.paths.iter().filter(|_| !self.is_over).filter_map(due).min()
+        if self.is_over {
+            return None;
+        }
+        let due =
+            |path: &Path| if path.started.is_some() { path.due } else { Some(self.next_start) };
+        self.paths.iter().filter_map(due).min()
     }
 
     /// The `route-mismatch` finding, if a plain target won over one [`via`](Target::via) a device.
@@ -157,15 +167,20 @@ impl Dial {
     /// With [`Deadline::now`] it never blocks.
     pub fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
         let mut connection = self.progress_unflushed(deadline)?;
-        connection.as_mut().map(Connection::flush).transpose()?;
+        if let Some(connection) = &mut connection {
+            connection.flush()?;
+        }
         Ok(connection)
     }
 
     /// Like [`progress`](Self::progress), for a caller that is about to write: the connection's
     /// proof is still unsent, and shares a packet with the first message.
+    #[doc(hidden)]
     pub fn progress_unflushed(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
         deadline.check_cancel()?;
-        let (mut events, mut has_slept, mut wait) = (Vec::new(), false, deadline.start_wait());
+        let mut wait = deadline.start_wait();
+        let mut events = Vec::new();
+        let mut has_slept = false;
         loop {
             let now = Instant::now();
             for event in events.iter().map(Some).chain([None]) {
@@ -176,13 +191,15 @@ impl Dial {
             if has_slept && wait.is_over(now) {
                 return Ok(None);
             }
-            let attempts = self.attempts.iter().map(|(slot, attempt)| attempt.awaited(slot as u16));
-            let lookups = self.lookups.iter().map(|lookup| Awaited {
+            let attempts =
+                self.attempts.iter().map(|(slot, attempt)| attempt.poll_source(slot as u16));
+            let lookups = self.lookups.iter().map(|lookup| PollSource {
                 fd: lookup.as_fd(),
                 slot: LOOKUPS,
                 flags: PollFlags::POLLIN,
             });
-            (events, has_slept) = (wait.sleep(attempts.chain(lookups), self.deadline())?, true);
+            events = wait.sleep(attempts.chain(lookups), self.deadline())?;
+            has_slept = true;
         }
     }
 }

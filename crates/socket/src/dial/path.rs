@@ -12,15 +12,15 @@ use crate::random::jittered;
 const FIRST_RACE: Duration = Duration::from_millis(50);
 /// A socket that has connected is left alone for this long: its listener is probably just busy.
 pub(super) const REPLY_PATIENCE: Duration = Duration::from_secs(10);
-const LEAST_BACK_OFF: Duration = Duration::from_millis(1);
+const MIN_BACKOFF: Duration = Duration::from_millis(1);
 /// After a handshake that failed, since that costs someone else's listener work and log lines.
-const LEAST_HANDSHAKE_BACK_OFF: Duration = Duration::from_millis(10);
-const LEAST_LOOKUP_BACK_OFF: Duration = Duration::from_millis(200);
+const MIN_HANDSHAKE_BACKOFF: Duration = Duration::from_millis(10);
+const MIN_LOOKUP_BACKOFF: Duration = Duration::from_millis(200);
 /// A name that has resolved seldom changes, and a whole cluster shares its DNS server.
-const MOST_REFRESH: Duration = Duration::from_secs(10);
-const MOST_BACK_OFF: Duration = Duration::from_secs(1);
+const MAX_REFRESH: Duration = Duration::from_secs(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// A reset costs next to nothing, and a root whose join fails at once stays for only half a second.
-const MOST_REFUSED_BACK_OFF: Duration = Duration::from_millis(250);
+const MAX_REFUSED_BACKOFF: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(super) struct Path {
@@ -68,24 +68,20 @@ impl Path {
     }
 
     pub(super) fn schedule_race(&mut self, now: Instant) {
-        self.due = Some(now + jittered((self.age(now) / 2).clamp(FIRST_RACE, MOST_BACK_OFF)));
+        self.due = Some(now + jittered((self.age(now) / 2).clamp(FIRST_RACE, MAX_BACKOFF)));
     }
 
     /// The delay grows with the wait so far, so a listener that comes late is found soon after.
     pub(super) fn schedule_retry(&mut self, outcome: Option<&Outcome>, retry: Retry, now: Instant) {
         let least = match outcome {
-            _ if self.is_name() => LEAST_LOOKUP_BACK_OFF,
-            Some(Outcome::Local(_) | Outcome::Failed { .. } | Outcome::SelfConnect) => {
-                LEAST_BACK_OFF
-            }
-            _ => LEAST_HANDSHAKE_BACK_OFF,
+            _ if self.is_name() => MIN_LOOKUP_BACKOFF,
+            Some(Outcome::Local(_) | Outcome::Failed { .. } | Outcome::SelfConnect) => MIN_BACKOFF,
+            _ => MIN_HANDSHAKE_BACKOFF,
         };
         let most = match outcome {
-            _ if self.has_resolved => MOST_REFRESH,
-            Some(Outcome::Failed { errno: libc::ECONNREFUSED, icmp: None }) => {
-                MOST_REFUSED_BACK_OFF
-            }
-            _ => MOST_BACK_OFF,
+            _ if self.has_resolved => MAX_REFRESH,
+            Some(Outcome::Failed { errno: libc::ECONNREFUSED, icmp: None }) => MAX_REFUSED_BACKOFF,
+            _ => MAX_BACKOFF,
         };
         // A Unix socket's full queue is its form of silence, and no failure.
         let is_failure = outcome != Some(&Outcome::Local(libc::EAGAIN));

@@ -1,16 +1,16 @@
 //! Starting, racing and retrying a dial's attempts.
 
+use std::io;
 use std::time::{Duration, Instant};
 
-use rankwire_proto::Result;
 use rankwire_proto::handshake::{Caller, Message};
 use rankwire_proto::judge::Outcome;
+use rankwire_proto::{Result, log, printable};
 
-use super::Dial;
-use super::attempt::{Attempt, Step};
+use super::attempt::{Attempt, AttemptState};
 use super::path::REPLY_PATIENCE;
+use super::{Dial, Target};
 use crate::failure::errno;
-
 use crate::tls::Keys;
 use crate::{Connection, Event};
 
@@ -36,7 +36,7 @@ impl Dial {
                 None => {
                     // The caller may have read its clock before it made the dial.
                     self.next_start <= now.max(self.started)
-                        || path.target.abreast
+                        || path.target.starts_with_previous
                             && self.paths[..index].iter().all(|p| p.started.is_some())
                 }
             };
@@ -74,6 +74,13 @@ impl Dial {
         path.evidence.attempts += 1;
         match Attempt::start(&path.target, index, &self.options, now) {
             Ok(attempt) => {
+                log::debug!(
+                    "{}: dialling {} for a {} connection, attempt {}",
+                    attempt.stream,
+                    describe_target(&path.target),
+                    self.options.socket_type,
+                    path.evidence.attempts
+                );
                 let slot = self.attempts.insert(attempt);
                 self.advance_attempt(slot, None, now)
             }
@@ -95,50 +102,56 @@ impl Dial {
                 return Ok(Some(connection));
             }
         }
-        if let ([a, b], None) = (&slots(self)[..], self.paths[index].due) {
-            let (a, b) = (*a, *b);
+        if let [a, b] = slots(self)[..]
+            && self.paths[index].due.is_none()
+        {
             let (older, younger) =
                 if self.attempts[a].started <= self.attempts[b].started { (a, b) } else { (b, a) };
             let oldest = &self.attempts[older];
-            let keep_older = oldest.greeted || now - oldest.started < VERDICT_PATIENCE;
+            let keep_older = oldest.has_sent_hello || now - oldest.started < VERDICT_PATIENCE;
             let dropped = self.attempts.remove(if keep_older { younger } else { older });
+            log::trace!("{}: no answer, so a fresh socket takes its place", dropped.stream);
             let evidence = &mut self.paths[index].evidence;
             evidence.unanswered_syns += dropped.unanswered_syns();
-            evidence.silent_since += u32::from(!dropped.greeted);
+            evidence.silent_since += u32::from(!dropped.has_sent_hello);
         }
         Ok(None)
     }
 
     fn advance_attempt(&mut self, slot: usize, event: Option<&Event>, now: Instant) -> Progress {
         let Some(attempt) = self.attempts.get_mut(slot) else { return Ok(None) };
-        let (index, was_greeted) = (attempt.path, attempt.greeted);
+        let index = attempt.path;
+        let had_sent_hello = attempt.has_sent_hello;
         let mut step = attempt.advance(event, self.keys.as_ref());
-        if event.is_none() && matches!(step, Step::Waiting | Step::Won(_)) {
+        if event.is_none() && matches!(step, AttemptState::Waiting | AttemptState::Won(_)) {
             let stream = &mut attempt.stream;
             let watched = stream
-                .watch_writes(!attempt.greeted)
+                .watch_writes(!attempt.has_sent_hello)
                 .and_then(|()| stream.register(self.registration.as_ref(), slot as u16));
-            step =
-                watched.map_or_else(|error| Step::Lost(Outcome::Local(errno(&error))), |()| step);
+            if let Err(error) = watched {
+                step = AttemptState::Lost(Outcome::Local(errno(&error)));
+            }
         }
         match step {
-            Step::Waiting if attempt.greeted && !was_greeted => {
+            AttemptState::Waiting if attempt.has_sent_hello && !had_sent_hello => {
+                log::trace!("{}: connected, and the hello is sent", attempt.stream);
                 self.paths[index].due = Some(now + REPLY_PATIENCE);
                 if self.is_newest(index) {
                     self.next_start = now + REPLY_HEAD_START;
                 }
             }
-            Step::Waiting if event.is_none() => self.paths[index].schedule_race(now),
-            Step::Waiting => {}
-            Step::Won(_) if self.yield_to_device(index, now) => {}
-            Step::Won(proof) => return Ok(Some(self.win(slot, proof, event, now))),
-            Step::Lost(outcome) => {
+            AttemptState::Waiting if event.is_none() => self.paths[index].schedule_race(now),
+            AttemptState::Waiting => {}
+            AttemptState::Won(_) if self.yield_to_device(index, now) => {}
+            AttemptState::Won(proof) => return Ok(Some(self.win(slot, proof, event, now))),
+            AttemptState::Lost(outcome) => {
                 self.attempts.remove(slot);
                 self.paths[index].evidence.poll_events = event.and_then(Event::poll_events);
                 self.fail(index, outcome, now);
             }
-            Step::Denied(refusal) => {
-                self.attempts.remove(slot);
+            AttemptState::Denied(refusal) => {
+                let attempt = self.attempts.remove(slot);
+                log::debug!("{}: the listener refuses for good: {refusal:?}", attempt.stream);
                 self.paths[index].evidence.record(Outcome::Refused(refusal));
                 return Err(self.diagnosis(now));
             }
@@ -147,13 +160,22 @@ impl Dial {
     }
 
     pub(super) fn fail(&mut self, index: usize, outcome: Outcome, now: Instant) {
-        let has_connected = self.attempts.iter().any(|(_, a)| a.path == index && a.greeted);
+        let has_connected = self.attempts.iter().any(|(_, a)| a.path == index && a.has_sent_hello);
         let path = &mut self.paths[index];
         if has_connected {
             path.due = Some(now + REPLY_PATIENCE);
         } else {
             path.schedule_retry(Some(&outcome), self.options.retry, now);
         }
+        log::debug!(
+            "dialling {} failed: {}; {}",
+            describe_target(&path.target),
+            describe_outcome(&outcome),
+            match path.due {
+                Some(due) => format!("next attempt in {:.1?}", due - now),
+                None => "giving it up".into(),
+            }
+        );
         path.evidence.record(outcome);
         if path.given_up {
             self.attempts.retain(|_, attempt| attempt.path != index);
@@ -163,8 +185,9 @@ impl Dial {
         }
     }
 
-    /// When a listener comes late, chance decides whose retry finds it. A plain path that wins so
-    /// steps back, once, for the interface that was asked for.
+    /// When a listener starts late, chance decides which path's retry finds it first. If a plain
+    /// path wins that way, it is dropped once, so that the interface that the user named gets
+    /// another try. Says whether it was.
     fn yield_to_device(&mut self, winner: usize, now: Instant) -> bool {
         let (before, [plain, ..]) = self.paths.split_at_mut(winner) else { return false };
         let Some(bound) = before.iter_mut().find(|path| {
@@ -179,7 +202,9 @@ impl Dial {
         if plain.target.device.is_some() || std::mem::replace(&mut plain.has_yielded, true) {
             return false;
         }
-        (bound.due, plain.due) = (Some(now), Some(now + bound.head_start()));
+        log::debug!("trying {} once more before the plain route", describe_target(&bound.target));
+        bound.due = Some(now);
+        plain.due = Some(now + bound.head_start());
         self.attempts.retain(|_, attempt| attempt.path != winner);
         true
     }
@@ -197,20 +222,42 @@ impl Dial {
         now: Instant,
     ) -> Connection {
         let Attempt { stream, path, tls, handshake, .. } = self.attempts.remove(slot);
-        let (options, address) = (&self.options, self.paths[path].target.address());
+        let options = &self.options;
+        let address = self.paths[path].target.address();
         if address.is_some() {
-            // Only the winner is worth these calls. Without them the link still carries bytes.
+            // Keepalives cost system calls, so only the winner gets them. The link works without.
             let _ = options.tuning.keep_alive(&stream.socket());
         }
+        log::debug!(
+            "{stream}: connected to {}, listener id {:#x}{}",
+            describe_target(&self.paths[path].target),
+            handshake.listener_id(),
+            if tls.is_some() { ", with TLS" } else { "" }
+        );
         let peer = Caller { id: handshake.listener_id(), socket_type: options.socket_type };
         let mut connection = Connection::new(stream, peer, address, &options.tuning).with_tls(tls);
         if options.credentials.key().is_some() {
-            connection = connection.owing(proof, now);
+            connection = connection.with_unsent_proof(proof, now);
         }
         if let Some(event) = event.filter(|event| event.is_closed()) {
             connection.handle_event(event);
         }
         self.finding = self.route_mismatch(path, &connection, now);
         connection
+    }
+}
+
+fn describe_target(target: &Target) -> String {
+    let device = target.device.as_ref().map(|device| format!(" via {device}")).unwrap_or_default();
+    printable(&format!("{target}{device}")).into_owned()
+}
+
+fn describe_outcome(outcome: &Outcome) -> String {
+    match outcome {
+        Outcome::Local(errno) | Outcome::Failed { errno, icmp: None } => {
+            io::Error::from_raw_os_error(*errno).to_string()
+        }
+        // `Debug` escapes any text that came from a peer.
+        other => format!("{other:?}"),
     }
 }

@@ -11,7 +11,7 @@ use rankwire_proto::{log, printable};
 
 use super::{Dial, LOOKUPS};
 use crate::lookup::Lookup;
-use crate::poller::Signal;
+use crate::poller::Notifier;
 
 /// A name's addresses, or why it has none.
 type Resolved = Result<Vec<SocketAddr>, String>;
@@ -22,16 +22,16 @@ type Resolved = Result<Vec<SocketAddr>, String>;
 pub(super) struct NameLookup {
     host: String,
     lookup: Lookup,
-    answered: Arc<Signal>,
+    answered: Arc<Notifier>,
 }
 
 impl NameLookup {
     fn start(host: &str) -> Result<Self, String> {
-        let answered = Arc::new(Signal::new().map_err(|error| error.evidence.notes.join("; "))?);
-        let signal = answered.clone();
+        let answered = Arc::new(Notifier::new().map_err(|error| error.evidence.notes.join("; "))?);
+        let notifier = answered.clone();
         let target = Target { node: Node::Name(host.into()), port: None };
-        let lookup =
-            Lookup::start(target, move || signal.raise()).map_err(|error| error.summary.clone())?;
+        let lookup = Lookup::start(target, move || notifier.raise())
+            .map_err(|error| error.summary.clone())?;
         Ok(Self { host: host.into(), lookup, answered })
     }
 

@@ -10,18 +10,18 @@ use crate::failure::unix_label;
 /// One way to reach a listener.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
-    pub(super) place: Place,
+    pub(super) address: Address,
     pub(super) device: Option<String>,
     pub(super) source: Option<IpAddr>,
     /// Of a name's addresses, only those of IPv6 (true) or of IPv4 (false).
     only_ipv6: Option<bool>,
     /// It starts together with the target before it.
-    pub(super) abreast: bool,
+    pub(super) starts_with_previous: bool,
     pub(super) is_known_to_answer: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Address {
     Tcp(SocketAddr),
     Name(String, u16),
     Unix(Vec<u8>),
@@ -36,17 +36,17 @@ impl Target {
             IpAddr::V6(ip) if ip.is_unspecified() => std::net::Ipv6Addr::LOCALHOST.into(),
             ip => ip,
         });
-        Self::new(Place::Tcp(address))
+        Self::new(Address::Tcp(address))
     }
 
     /// A host name. A short-lived thread resolves it, and does so again while the dial fails.
     pub fn name(host: &str, port: u16) -> Self {
-        Self::new(Place::Name(host.into(), port))
+        Self::new(Address::Name(host.into(), port))
     }
 
     /// An abstract Unix name, given without its leading NUL.
     pub fn unix(name: &[u8]) -> Self {
-        Self::new(Place::Unix(name.into()))
+        Self::new(Address::Unix(name.into()))
     }
 
     /// Sends through this interface, whatever the routing table prefers. That does not always
@@ -56,9 +56,10 @@ impl Target {
         Self { device: Some(device.into()), ..self }
     }
 
-    /// Says that [`rankwire_iface::drops_replies`] has just cleared this target's interface, which
+    /// Says that `rankwire_iface::drops_replies` has just cleared this target's interface, which
     /// saves each attempt the same look at the routes.
     #[must_use]
+    #[doc(hidden)]
     pub fn known_to_answer(self) -> Self {
         Self { is_known_to_answer: true, ..self }
     }
@@ -78,12 +79,18 @@ impl Target {
     /// Starts together with the target before it, instead of giving that one a head start.
     #[must_use]
     pub fn abreast(self) -> Self {
-        Self { abreast: true, ..self }
+        Self { starts_with_previous: true, ..self }
     }
 
-    fn new(place: Place) -> Self {
-        let (abreast, is_known_to_answer) = (false, false);
-        Self { place, device: None, source: None, only_ipv6: None, abreast, is_known_to_answer }
+    fn new(address: Address) -> Self {
+        Self {
+            address,
+            device: None,
+            source: None,
+            only_ipv6: None,
+            starts_with_previous: false,
+            is_known_to_answer: false,
+        }
     }
 
     /// Takes the family that the user has set, unless this target has its own.
@@ -92,40 +99,46 @@ impl Target {
     }
 
     pub(super) fn address(&self) -> Option<SocketAddr> {
-        match self.place {
-            Place::Tcp(address) => Some(address),
+        match self.address {
+            Address::Tcp(address) => Some(address),
             _ => None,
         }
     }
 
     pub(super) fn host(&self) -> Option<&str> {
-        match &self.place {
-            Place::Name(host, _) => Some(host),
+        match &self.address {
+            Address::Name(host, _) => Some(host),
             _ => None,
         }
     }
 
     /// This target at each of its name's `addresses` that it may use.
     pub(super) fn resolved(&self, addresses: &[SocketAddr]) -> Vec<Self> {
-        let Place::Name(_, port) = self.place else { return Vec::new() };
+        let Address::Name(_, port) = self.address else { return Vec::new() };
         let usable =
             addresses.iter().filter(|a| self.only_ipv6.is_none_or(|ipv6| ipv6 == a.is_ipv6()));
         let at = |mut address: SocketAddr| {
             address.set_port(port);
-            Self { place: Self::tcp(address).place, abreast: false, ..self.clone() }
+            Self {
+                address: Self::tcp(address).address,
+                starts_with_previous: false,
+                ..self.clone()
+            }
         };
         usable.copied().map(at).collect()
     }
 
     /// This target, with a link-local address on each link that it may be on.
     pub(super) fn on_each_link(self) -> Vec<Self> {
-        let address = match self.place {
-            Place::Tcp(SocketAddr::V6(address)) if address.ip().is_unicast_link_local() => address,
+        let address = match self.address {
+            Address::Tcp(SocketAddr::V6(address)) if address.ip().is_unicast_link_local() => {
+                address
+            }
             _ => return vec![self],
         };
         let on = |link| {
             let address = std::net::SocketAddrV6::new(*address.ip(), address.port(), 0, link);
-            Self { place: Place::Tcp(address.into()), ..self.clone() }
+            Self { address: Address::Tcp(address.into()), ..self.clone() }
         };
         let mut links = if self.device.is_some() { Vec::new() } else { crate::host::ipv6_links() };
         links.sort_by_key(|link| *link != address.scope_id());
@@ -133,7 +146,8 @@ impl Target {
         // A zone that exists here gets a head start, in case one address is on two links.
         let hinted = first == address.scope_id();
         let rest = rest.iter().enumerate();
-        let rest = rest.map(|(i, &link)| Self { abreast: i > 0 || !hinted, ..on(link) });
+        let rest =
+            rest.map(|(i, &link)| Self { starts_with_previous: i > 0 || !hinted, ..on(link) });
         [on(first)].into_iter().chain(rest).collect()
     }
 }
@@ -146,11 +160,11 @@ impl From<SocketAddr> for Target {
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
+        match &self.address {
             // A zone's number means nothing to a reader, and the evidence names the interface.
-            Place::Tcp(address) => SocketAddr::new(address.ip(), address.port()).fmt(f),
-            Place::Name(host, port) => write!(f, "{host}:{port}"),
-            Place::Unix(name) => f.write_str(&unix_label(name)),
+            Address::Tcp(address) => SocketAddr::new(address.ip(), address.port()).fmt(f),
+            Address::Name(host, port) => write!(f, "{host}:{port}"),
+            Address::Unix(name) => f.write_str(&unix_label(name)),
         }
     }
 }

@@ -23,7 +23,8 @@ impl Listener {
     /// Like [`accept`](Self::accept), but gives `None` at the deadline. With [`Deadline::now`] it
     /// never blocks.
     pub fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
-        let (mut is_late, mut wait) = (false, deadline.start_wait());
+        let mut wait = deadline.start_wait();
+        let mut is_late = false;
         loop {
             if let Some(mut connection) = self.take_connection() {
                 return connection.deregister().map(|()| Some(connection));
@@ -37,10 +38,12 @@ impl Listener {
             let pending = self.pending.iter().map(|(slot, pending)| (slot, &pending.stream));
             let listening = self.resume_at.is_none().then_some((LISTENING, &self.stream));
             let sockets = pending.chain(listening);
-            let sockets = sockets.map(|(slot, stream)| stream.awaited(slot, PollFlags::POLLIN));
+            let sockets = sockets.map(|(slot, stream)| stream.poll_source(slot, PollFlags::POLLIN));
             let events = wait.sleep(sockets, self.deadline())?;
             let now = Instant::now();
-            events.iter().for_each(|event| self.advance(Some(event), now));
+            for event in &events {
+                self.advance(Some(event), now);
+            }
             self.advance(None, now);
             is_late = wait.is_over(now);
         }

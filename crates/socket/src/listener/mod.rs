@@ -16,16 +16,15 @@ use std::{fmt, io};
 use rankwire_proto::error::Phase;
 use rankwire_proto::handshake::Admission;
 use rankwire_proto::judge::ListenerReport;
-use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType};
+use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType, log};
 use socket2::{Domain, SockRef, Type};
 
 use self::bind::BACKLOG;
 pub use self::bind::{Bind, Port};
 use self::findings::Findings;
-use self::pending::{PendingSet, Terms};
+use self::pending::{PendingSet, Requirements};
 use self::probe::Probe;
 use crate::failure::{errno, unix_label};
-
 use crate::poller::Registration;
 use crate::stream::{Stream, canonical, unix_address};
 use crate::sys::fork::Fd;
@@ -44,8 +43,8 @@ const LISTENING: u16 = u16::MAX;
 /// Nothing that a caller does can make it fail.
 pub struct Listener {
     stream: Stream,
-    place: Place,
-    terms: Terms,
+    address: Address,
+    requirements: Requirements,
     tuning: Tuning,
     registration: Option<Registration>,
     pending: PendingSet,
@@ -68,7 +67,7 @@ pub struct Strangers {
     _pending: PendingSet,
 }
 
-enum Place {
+enum Address {
     Tcp(SocketAddr),
     Unix(Vec<u8>),
 }
@@ -79,7 +78,7 @@ impl Listener {
         let settings = options.settings.as_ref().map_err(Error::clone)?;
         let bind = Bind { port: settings.narrow(bind.port.clone()), ..bind.clone() };
         let opened = bind.listen(&options.tuning).map_err(|error| error.with_phase(Phase::Listen));
-        opened.and_then(|(stream, address)| Self::new(stream, Place::Tcp(address), options))
+        opened.and_then(|(stream, address)| Self::new(stream, Address::Tcp(address), options))
     }
 
     /// Listens on an abstract Unix name, given without its leading NUL.
@@ -94,6 +93,7 @@ impl Listener {
     /// Like [`bind_unix`](Self::bind_unix), but a name that is taken gives `None`, cheaply.
     ///
     /// The holder starts to listen just after it binds, so a dial in between is refused.
+    #[doc(hidden)]
     pub fn try_bind_unix(name: &[u8], options: &ListenOptions) -> Result<Option<Self>> {
         let address = unix_address(name).map_err(|_| {
             Error::invalid(format!("a Unix name has at most 107 bytes, not {}", name.len()))
@@ -104,7 +104,7 @@ impl Listener {
             Ok(stream)
         });
         match opened {
-            Ok(stream) => Self::new(stream, Place::Unix(name.into()), options).map(Some),
+            Ok(stream) => Self::new(stream, Address::Unix(name.into()), options).map(Some),
             Err(error) if errno(&error) == libc::EADDRINUSE => Ok(None),
             Err(error) => Err(os_error(format_args!("listen on {}", unix_label(name)), error)),
         }
@@ -126,15 +126,15 @@ impl Listener {
                 start_listening(&socket, &options.tuning)?;
             }
             let name = address.as_abstract_namespace().unwrap_or_default();
-            Ok(canonical(&socket.local_addr()?).map_or(Place::Unix(name.into()), Place::Tcp))
+            Ok(canonical(&socket.local_addr()?).map_or(Address::Unix(name.into()), Address::Tcp))
         };
-        let place = adopt().map_err(|error: io::Error| os_error("adopt a listener", error))?;
+        let address = adopt().map_err(|error: io::Error| os_error("adopt a listener", error))?;
         let fd = Fd::adopt(fd).map_err(|error| os_error("adopt a listener", error))?;
-        Self::new(Stream::new(fd), place, options)
+        Self::new(Stream::new(fd), address, options)
     }
 
-    fn new(stream: Stream, place: Place, options: &ListenOptions) -> Result<Self> {
-        let is_tcp = matches!(place, Place::Tcp(_));
+    fn new(stream: Stream, address: Address, options: &ListenOptions) -> Result<Self> {
+        let is_tcp = matches!(address, Address::Tcp(_));
         let keys = if is_tcp {
             let settings = options.settings.as_ref().map_err(Error::clone)?;
             Keys::new(&settings.for_tcp(&options.credentials)?)?
@@ -147,10 +147,11 @@ impl Listener {
             types: options.types.clone(),
             encrypt: keys.is_some(),
         };
+        log::debug!("{stream}: listening on {address}, id {:#x}", options.id);
         Ok(Self {
             stream,
-            place,
-            terms: Terms { admission, same_user: options.same_user && !is_tcp, keys },
+            address,
+            requirements: Requirements { admission, same_user: options.same_user && !is_tcp, keys },
             tuning: options.tuning,
             registration: None,
             pending: PendingSet::default(),
@@ -169,9 +170,10 @@ impl Listener {
     pub fn register(&mut self, poller: &Poller, key: u64) -> Result<()> {
         let to = Some(&*self.registration.insert(Registration::new(poller, key)?));
         let streams = self.pending.iter_mut().map(|(slot, pending)| (slot, &mut pending.stream));
-        let mut streams = streams.chain([(LISTENING, &mut self.stream)]);
-        let moved = streams.try_for_each(|(slot, stream)| stream.register(to, slot));
-        moved.map_err(|error| os_error("register a listener", error))
+        for (slot, stream) in streams.chain([(LISTENING, &mut self.stream)]) {
+            stream.register(to, slot).map_err(|error| os_error("register a listener", error))?;
+        }
+        Ok(())
     }
 
     /// Acts on `event`, if there is one, and on whatever is due by `now`. It never blocks.
@@ -215,12 +217,14 @@ impl Listener {
 
     /// Whether a caller that knows the key is part-way through its handshake, or waits to be taken.
     /// Such a caller may already count itself connected. Strangers do not count.
+    #[doc(hidden)]
     pub fn has_pending(&self) -> bool {
-        self.pending.any_greeted() || !self.admitted.is_empty()
+        self.pending.any_awaiting_proof() || !self.admitted.is_empty()
     }
 
     /// Whether this caller has been answered and only owes its proof, so that dialling it now would
     /// make a second connection. It is a hint: the hello may be a recording.
+    #[doc(hidden)]
     pub fn expects(&self, caller: u64, socket_type: SocketType) -> bool {
         self.pending
             .expected_callers()
@@ -228,6 +232,7 @@ impl Listener {
     }
 
     /// Takes in the callers that are queued, without waiting for their event.
+    #[doc(hidden)]
     pub fn accept_now(&mut self, now: Instant) {
         self.accept_queued(now);
     }
@@ -240,9 +245,9 @@ impl Listener {
 
     /// The TCP address that it is bound to.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        match self.place {
-            Place::Tcp(address) => Some(address),
-            Place::Unix(_) => None,
+        match self.address {
+            Address::Tcp(address) => Some(address),
+            Address::Unix(_) => None,
         }
     }
 
@@ -253,10 +258,13 @@ impl Listener {
 
     /// What a dialler needs, given the addresses at which this host is reached, best first.
     pub fn endpoint(&self, ips: impl IntoIterator<Item = std::net::IpAddr>) -> Result<Endpoint> {
-        let key = self.terms.admission.credentials.key().filter(|_| self.local_addr().is_some());
-        let key = key.ok_or_else(|| Error::invalid("only a keyed TCP listener has an endpoint"))?;
+        let (Address::Tcp(_), Some(key)) =
+            (&self.address, self.requirements.admission.credentials.key())
+        else {
+            return Err(Error::invalid("only a keyed TCP listener has an endpoint"));
+        };
         let addresses = ips.into_iter().map(|ip| (ip, self.port()).into()).collect();
-        Ok(Endpoint { key: key.clone(), id: self.terms.admission.id, addresses })
+        Ok(Endpoint { key: key.clone(), id: self.requirements.admission.id, addresses })
     }
 
     /// What the listener sees of itself, for a dialler that cannot reach it.
@@ -268,7 +276,8 @@ impl Listener {
     }
 }
 
-/// Accepted sockets inherit these options, which saves five system calls on each.
+/// Tunes a TCP socket and listens on it. Accepted sockets inherit the options, which saves five
+/// system calls on each.
 fn start_listening(socket: &SockRef, tuning: &Tuning) -> io::Result<()> {
     tuning.apply(socket)?;
     tuning.keep_alive(socket)?;
@@ -284,7 +293,7 @@ impl AsFd for Listener {
 impl fmt::Display for Listener {
     /// Shows the address or the name.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.place.fmt(f)
+        self.address.fmt(f)
     }
 }
 
@@ -294,7 +303,7 @@ impl fmt::Debug for Listener {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp(address) => address.fmt(f),

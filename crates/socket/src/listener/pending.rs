@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rankwire_proto::handshake::{Admission, Answer, Answering, Caller, MAX_MESSAGE_LEN, Refusal};
+use rankwire_proto::log;
 use slab::Slab;
 
 use crate::failure::would_block;
@@ -36,18 +37,19 @@ pub(super) struct Pending {
     pub(super) since: Instant,
     serial: u64,
     /// A caller that has proven the key, and its TLS handshake.
-    pub(super) securing: Option<(Caller, Box<Session>)>,
+    pub(super) tls: Option<(Caller, Box<Session>)>,
 }
 
 /// What a caller must do to be admitted.
-pub(super) struct Terms {
+pub(super) struct Requirements {
     pub(super) admission: Admission,
     pub(super) same_user: bool,
     pub(super) keys: Option<Keys>,
 }
 
 /// How a pending handshake ended.
-pub(super) enum End {
+#[derive(Debug)]
+pub(super) enum HandshakeEnd {
     Admitted(Caller),
     Refused(Refusal, Option<Caller>),
     Foreign,
@@ -57,29 +59,33 @@ pub(super) enum End {
 
 impl Pending {
     pub(super) fn new(stream: Stream, peer: Option<SocketAddr>, now: Instant, serial: u64) -> Self {
-        Self { stream, peer, handshake: Answering::default(), since: now, serial, securing: None }
+        Self { stream, peer, handshake: Answering::default(), since: now, serial, tls: None }
     }
 
     /// Reads what has come, and answers it. With `closed`, no further event will come.
-    pub(super) fn advance(&mut self, terms: &Terms, closed: bool) -> Option<End> {
-        let admission = &terms.admission;
+    pub(super) fn advance(
+        &mut self,
+        requirements: &Requirements,
+        closed: bool,
+    ) -> Option<HandshakeEnd> {
+        let admission = &requirements.admission;
         loop {
-            if let Some((caller, tls)) = &mut self.securing {
+            if let Some((caller, tls)) = &mut self.tls {
                 return match tls.shake_hands(self.stream.as_fd(), &[]) {
-                    Ok(done) => done.then_some(End::Admitted(*caller)),
+                    Ok(done) => done.then_some(HandshakeEnd::Admitted(*caller)),
                     // The dialler reports this, and tries again.
-                    Err(_) => Some(End::HungUp),
+                    Err(_) => Some(HandshakeEnd::HungUp),
                 };
             }
             let mut room = [0; MAX_MESSAGE_LEN];
             let bytes = match self.stream.receive(&mut room[..self.handshake.wanted(admission)]) {
                 Err(error) if would_block(&error) => return None,
-                Ok([]) | Err(_) => return Some(End::HungUp),
+                Ok([]) | Err(_) => return Some(HandshakeEnd::HungUp),
                 Ok(bytes) => bytes,
             };
             let is_hello = !self.handshake.is_greeted();
             let mut answer = self.handshake.receive(admission, bytes, random_bytes);
-            if terms.same_user
+            if requirements.same_user
                 && is_hello
                 && answer.is_some()
                 && let Some(uid) = self.stream.other_user()
@@ -87,23 +93,29 @@ impl Pending {
                 answer = Some(Answer::turn_away(Refusal::User(uid)));
             }
             match answer {
-                Some(Answer::Admit(caller)) => match terms.keys.as_ref().map(Keys::accept) {
-                    None => return Some(End::Admitted(caller)),
-                    Some(Ok(tls)) => self.securing = Some((caller, tls)),
-                    Some(Err(_)) => return Some(End::HungUp),
+                Some(Answer::Admit(caller)) => match requirements.keys.as_ref().map(Keys::accept) {
+                    None => return Some(HandshakeEnd::Admitted(caller)),
+                    Some(Ok(tls)) => self.tls = Some((caller, tls)),
+                    Some(Err(_)) => return Some(HandshakeEnd::HungUp),
                 },
-                Some(Answer::Foreign) => return Some(End::Foreign),
+                Some(Answer::Foreign) => return Some(HandshakeEnd::Foreign),
                 Some(Answer::Refuse { refusal, caller, reply }) => {
                     if !reply.is_empty() {
                         let _ = self.stream.send_whole(&reply);
                     }
-                    return Some(End::Refused(refusal, caller));
+                    return Some(HandshakeEnd::Refused(refusal, caller));
                 }
-                Some(Answer::Reply(reply)) if self.stream.send_whole(&reply).is_err() => {
-                    return Some(End::HungUp);
+                Some(Answer::Reply(reply)) => {
+                    if self.stream.send_whole(&reply).is_err() {
+                        return Some(HandshakeEnd::HungUp);
+                    }
+                    log::trace!("{}: answered the hello, and awaiting the proof", self.stream);
                 }
-                _ if closed => {}
-                _ => return None,
+                None => {}
+            }
+            // After a hang-up, read on to the end of the stream, since no event will announce it.
+            if !closed && self.tls.is_none() {
+                return None;
             }
         }
     }
@@ -114,9 +126,9 @@ impl Pending {
 pub(super) struct PendingSet {
     slots: Slab<Pending>,
     /// From serial number to slot, for those that have sent no valid hello.
-    silent: BTreeMap<u64, u16>,
+    awaiting_hello: BTreeMap<u64, u16>,
     /// The same, for those that owe their proof.
-    greeted: BTreeMap<u64, u16>,
+    awaiting_proof: BTreeMap<u64, u16>,
 }
 
 impl PendingSet {
@@ -128,19 +140,19 @@ impl PendingSet {
         IN_PROCESS.load(Relaxed)
     }
 
-    pub(super) fn any_greeted(&self) -> bool {
-        !self.greeted.is_empty()
+    pub(super) fn any_awaiting_proof(&self) -> bool {
+        !self.awaiting_proof.is_empty()
     }
 
     pub(super) fn expected_callers(&self) -> impl Iterator<Item = Caller> {
-        self.greeted
+        self.awaiting_proof
             .values()
             .filter_map(|&slot| self.slots[slot.into()].handshake.expected_caller())
     }
 
     /// The silent callers alone, if they are many.
     pub(super) fn into_crowd(mut self) -> Option<Self> {
-        while let Some((_, &slot)) = self.greeted.first_key_value() {
+        while let Some((_, &slot)) = self.awaiting_proof.first_key_value() {
             self.remove(slot);
         }
         (self.len() > CROWD).then_some(self)
@@ -152,8 +164,11 @@ impl PendingSet {
 
     pub(super) fn insert(&mut self, pending: Pending) {
         let slot = self.next_slot();
-        let queue =
-            if pending.handshake.is_greeted() { &mut self.greeted } else { &mut self.silent };
+        let queue = if pending.handshake.is_greeted() {
+            &mut self.awaiting_proof
+        } else {
+            &mut self.awaiting_hello
+        };
         queue.insert(pending.serial, slot);
         self.slots.insert(pending);
         IN_PROCESS.fetch_add(1, Relaxed);
@@ -166,15 +181,17 @@ impl PendingSet {
     /// Moves a handshake to the right queue after it has advanced.
     pub(super) fn requeue(&mut self, slot: u16) {
         let pending = &self.slots[slot.into()];
-        if pending.handshake.is_greeted() && self.silent.remove(&pending.serial).is_some() {
-            self.greeted.insert(pending.serial, slot);
+        if pending.handshake.is_greeted() && self.awaiting_hello.remove(&pending.serial).is_some() {
+            self.awaiting_proof.insert(pending.serial, slot);
         }
     }
 
     pub(super) fn remove(&mut self, slot: u16) -> Pending {
         let pending = self.slots.remove(slot.into());
         IN_PROCESS.fetch_sub(1, Relaxed);
-        self.greeted.remove(&pending.serial).or_else(|| self.silent.remove(&pending.serial));
+        self.awaiting_proof
+            .remove(&pending.serial)
+            .or_else(|| self.awaiting_hello.remove(&pending.serial));
         pending
     }
 
@@ -188,14 +205,15 @@ impl PendingSet {
 
     /// The handshake whose time runs out first, and when.
     pub(super) fn next_expiry(&self) -> Option<(Instant, u16)> {
-        let silent = self.oldest(&self.silent, HELLO_TIMEOUT);
-        silent.into_iter().chain(self.oldest(&self.greeted, PROOF_TIMEOUT)).min()
+        let silent = self.oldest(&self.awaiting_hello, HELLO_TIMEOUT);
+        silent.into_iter().chain(self.oldest(&self.awaiting_proof, PROOF_TIMEOUT)).min()
     }
 
     /// The handshake to drop when room is needed.
-    pub(super) fn expendable(&self, now: Instant) -> Option<u16> {
-        let overdue = || self.oldest(&self.greeted, PROOF_GRACE).filter(|(at, _)| *at <= now);
-        self.oldest(&self.silent, Duration::ZERO).or_else(overdue).map(|(_, slot)| slot)
+    pub(super) fn next_to_evict(&self, now: Instant) -> Option<u16> {
+        let overdue =
+            || self.oldest(&self.awaiting_proof, PROOF_GRACE).filter(|(at, _)| *at <= now);
+        self.oldest(&self.awaiting_hello, Duration::ZERO).or_else(overdue).map(|(_, slot)| slot)
     }
 
     fn oldest(&self, queue: &BTreeMap<u64, u16>, after: Duration) -> Option<(Instant, u16)> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rankwire_proto::error::Phase;
 use rankwire_proto::judge::NODE_PORTS;
-use rankwire_proto::{Cause, Error, Result};
+use rankwire_proto::{Cause, Error, Result, log};
 use socket2::Domain;
 
 use super::Listener;
@@ -67,6 +67,7 @@ impl Listener {
         let is_ours = |probe: &mut Probe| peer.is_some_and(|peer| peer.port() == probe.from.port());
         let arrived = self.probe.take_if(is_ours).is_some();
         if arrived {
+            log::debug!("{}: this host can reach {}", self.stream, self.address);
             self.counts.reaches_itself = Some(true);
         }
         arrived
@@ -87,9 +88,10 @@ impl Listener {
 }
 
 fn hijacked(address: SocketAddr) -> Error {
-    let such_as = match NODE_PORTS.contains(&address.port()) {
-        true => ", such as a Kubernetes NodePort (30000-32767)",
-        false => "",
+    let such_as = if NODE_PORTS.contains(&address.port()) {
+        ", such as a Kubernetes NodePort (30000-32767)"
+    } else {
+        ""
     };
     Error::new(Cause::PortHijacked, format!("connections to {address} do not reach its listener"))
         .with_phase(Phase::Listen)

@@ -74,6 +74,7 @@ impl SocketSettings {
     }
 
     /// Takes the value of one setting. One that is not about sockets changes nothing.
+    #[doc(hidden)]
     pub fn set(&mut self, setting: Setting, given: &Given) -> Result<()> {
         self.parse(setting, given.value()).map_err(|why| given.refuse(why))
     }
@@ -130,6 +131,7 @@ impl SocketSettings {
     }
 
     /// What a listener that asks for `port` may take.
+    #[doc(hidden)]
     pub fn narrow(&self, port: Port) -> Port {
         match (port, &self.port_range) {
             (Port::Any | Port::Exact(0), Some(range)) => Port::Range(range.clone()),

@@ -110,8 +110,10 @@ impl<T: AsRawFd> Fd<T> {
     }
 
     pub(crate) fn get(&self) -> io::Result<&T> {
-        let owner = self.owner.as_ref().filter(|_| !self.is_inherited());
-        owner.ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))
+        match &self.owner {
+            Some(owner) if !self.is_inherited() => Ok(owner),
+            _ => Err(io::Error::from_raw_os_error(libc::EBADF)),
+        }
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
@@ -123,7 +125,7 @@ impl<T: AsRawFd> Fd<T> {
     }
 
     /// Gives the descriptor up to the caller.
-    pub(crate) fn release(mut self) -> io::Result<T> {
+    pub(crate) fn release(&mut self) -> io::Result<T> {
         let fd = self.get()?.as_raw_fd();
         without_fork(|| mark(fd, false));
         self.owner.take().ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))

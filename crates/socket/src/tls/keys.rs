@@ -36,8 +36,10 @@ pub(crate) struct Keys {
 impl Keys {
     /// The keys, if `credentials` ask for encryption.
     pub(crate) fn new(credentials: &Credentials) -> Result<Option<Self>> {
-        let key = credentials.key().filter(|_| credentials.is_encrypted());
-        let keys = key.map(Self::derive).transpose();
+        if !credentials.is_encrypted() {
+            return Ok(None);
+        }
+        let keys = credentials.key().map(Self::derive).transpose();
         keys.map_err(|error| Error::new(Cause::System, format!("cannot set up TLS: {error}")))
     }
 

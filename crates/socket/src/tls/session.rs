@@ -7,8 +7,8 @@ use crate::failure::would_block;
 use crate::sys::io::{Arrival, receive_buf, send};
 
 /// The buffer for ciphertext starts small, and grows only on a link that fills it.
-const LEAST_BUFFER: usize = 2 << 10;
-const MOST_BUFFER: usize = 64 << 10;
+const MIN_BUFFER: usize = 2 << 10;
+const MAX_BUFFER: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Session {
@@ -21,7 +21,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub(super) fn new(tls: rustls::Connection) -> Box<Self> {
-        let incoming = Vec::with_capacity(LEAST_BUFFER);
+        let incoming = Vec::with_capacity(MIN_BUFFER);
         Box::new(Self { tls, incoming, consumed: 0, plaintext: 0 })
     }
 
@@ -75,7 +75,8 @@ impl Session {
                 let taken = chunk.len().min(room - len);
                 put(&chunk[..taken]);
                 reader.consume(taken);
-                (len, self.plaintext) = (len + taken, self.plaintext - taken);
+                len += taken;
+                self.plaintext -= taken;
             } else if self.consumed < self.incoming.len() {
                 self.decrypt(fd)?;
             } else if len > 0 {
@@ -94,7 +95,8 @@ impl Session {
     /// Takes as much of `slices` as it can. Up to 64 KiB of that may stay unsent for now.
     pub(crate) fn send(&mut self, fd: BorrowedFd, slices: &[IoSlice]) -> io::Result<usize> {
         let mut slices = slices.to_vec();
-        let (mut rest, mut taken) = (&mut slices[..], 0);
+        let mut rest = &mut slices[..];
+        let mut taken = 0;
         loop {
             let count = self.tls.writer().write_vectored(rest)?;
             IoSlice::advance_slices(&mut rest, count);
@@ -112,7 +114,7 @@ impl Session {
     }
 
     fn refill(&mut self, fd: BorrowedFd) -> io::Result<Arrival> {
-        if self.incoming.len() == self.incoming.capacity() && self.incoming.len() < MOST_BUFFER {
+        if self.incoming.len() == self.incoming.capacity() && self.incoming.len() < MAX_BUFFER {
             self.incoming = Vec::with_capacity(self.incoming.len() * 2);
         }
         self.incoming.clear();
