@@ -17,6 +17,7 @@ pub mod memory;
 pub mod proxy;
 mod rank_set;
 mod socket_type;
+pub mod store;
 pub mod survey;
 mod text;
 

@@ -48,7 +48,9 @@ pub struct Report {
 }
 
 /// What the name of a status socket holds, so that a rank that is stopped can be named too.
-pub(crate) struct Address {
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
     pub job: u32,
     pub nranks: u32,
     pub id: PeerId,
@@ -62,14 +64,7 @@ pub(crate) struct Address {
 pub fn ranks(patience: Duration) -> Result<Vec<Rank>> {
     let table = std::fs::read("/proc/thread-self/net/unix")
         .map_err(|error| os_error("list this host's Unix sockets", error))?;
-    let (table, prefix) = (String::from_utf8_lossy(&table), format!(" @{}", prefix()));
-    let parse = |line: &str| Address::parse(line.split_once(&prefix)?.1);
-    let mut addresses: Vec<_> = table.lines().filter_map(parse).collect();
-    // An accepted socket is listed under its listener's name.
-    let order =
-        |address: &Address| (address.job, address.nranks, address.id.rank, address.id.nonce);
-    addresses.sort_by_key(order);
-    addresses.dedup_by_key(|address| order(address));
+    let addresses = Address::all_in(&table);
     Ok(addresses.chunks(BATCH).flat_map(|batch| ask(batch, patience)).collect())
 }
 
@@ -100,7 +95,7 @@ fn read_report(mut connection: Connection, patience: Duration) -> Option<Report>
     connection.recv(&mut len, &deadline).ok()?;
     let mut bytes = vec![0; (u32::from_le_bytes(len) as usize).min(MAX_REPORT)];
     connection.recv(&mut bytes, &deadline).ok()?;
-    postcard::from_bytes(&bytes).ok()
+    Report::decode(&bytes)
 }
 
 pub(crate) fn listen(address: &Address) -> Result<Listener> {
@@ -116,15 +111,35 @@ fn prefix() -> String {
     format!("rankwire-status/{}/", geteuid())
 }
 
+// These are public only for the fuzzer.
+#[doc(hidden)]
 impl Report {
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    /// Reads what follows the length.
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        postcard::from_bytes(body).ok()
+    }
+
+    /// Its length in four bytes, and then its body.
+    pub fn encode(&self) -> Vec<u8> {
         let body = postcard::to_stdvec(self).unwrap_or_default();
         [&(body.len() as u32).to_le_bytes()[..], &body].concat()
     }
 }
 
 impl Address {
-    fn name(&self) -> String {
+    /// This user's status sockets in the text of `/proc/net/unix`, by job and rank.
+    pub fn all_in(table: &[u8]) -> Vec<Self> {
+        let (table, prefix) = (String::from_utf8_lossy(table), format!(" @{}", prefix()));
+        let parse = |line: &str| Self::parse(line.split_once(&prefix)?.1);
+        let mut addresses: Vec<_> = table.lines().filter_map(parse).collect();
+        addresses.sort_by_key(|it| (it.job, it.nranks, it.id.rank, it.id.nonce, it.pid));
+        // An accepted socket is listed under its listener's name. Only equal names are merged, since
+        // any user can bind one that is nearly a rank's, and that must not hide the rank.
+        addresses.dedup();
+        addresses
+    }
+
+    pub fn name(&self) -> String {
         let Self { job, nranks, id: PeerId { rank, nonce }, pid } = self;
         format!("{}{job}/{nranks}/{rank}/{nonce}/{pid}", prefix())
     }

@@ -1,8 +1,9 @@
 //! What can be done with a store.
 
+use rankwire_proto::store::{Command, Reply};
+
 use super::Store;
-use super::exchange::{Answer, NOTHING};
-use super::wire::Command;
+use super::exchange::NOTHING;
 use crate::{Request, Result};
 
 /// Gives each call its two forms: one that waits, and one that returns a [`Request`].
@@ -49,7 +50,7 @@ calls! {
 
     /// Waits for several keys, and gives their values.
     fn multi_get, imulti_get(store, keys: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
-        store.start(Command::Get, 0, keys, Answer::into_values).map(flatten)
+        store.start(Command::Get, 0, keys, Reply::into_values).map(flatten)
     }
 
     /// Adds to a counter, which is decimal text and starts at 0, and gives the sum.
@@ -88,7 +89,7 @@ calls! {
 
     /// The keys that have a value, in no order.
     fn keys, ikeys(store) -> Vec<Vec<u8>> {
-        store.start(Command::Keys, 0, NOTHING, Answer::into_values).map(flatten)
+        store.start(Command::Keys, 0, NOTHING, Reply::into_values).map(flatten)
     }
 
     /// Adds an item to the back of a key's queue.
@@ -103,7 +104,7 @@ calls! {
 
     /// Takes the item at the front of a key's queue, if there is one.
     fn queue_try_pop, iqueue_try_pop(store, key: impl AsRef<[u8]>) -> Option<Vec<u8>> {
-        store.start(Command::TryPop, 0, &[key], Answer::into_value)
+        store.start(Command::TryPop, 0, &[key], Reply::into_value)
     }
 
     /// How many items a key's queue has.
@@ -117,8 +118,8 @@ calls! {
     }
 }
 
-fn first(answer: Answer) -> Vec<u8> {
-    answer.into_value().unwrap_or_default()
+fn first(reply: Reply) -> Vec<u8> {
+    reply.into_value().unwrap_or_default()
 }
 
 fn flatten<T: 'static>(request: Request<Result<T>>) -> Request<T> {

@@ -4,51 +4,16 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
-use rankwire_proto::error::Phase;
-use rankwire_proto::judge::seconds;
-use rankwire_proto::memory::{self, Headroom};
+use rankwire_proto::store::{Command, Packet, Reply, check_entry};
 use rankwire_proxy::{Handle, Request as ProxyRequest, Sending};
 
 use super::Store;
-use super::table::{SMALLEST_CLAIM, check_entry, quoted};
-use super::wire::{Command, DONE, FIRST_FIELD, GIVEN_UP, Packet};
 use crate::engine::Patience;
-use crate::{Cause, Error, Request, Result};
+use crate::{Request, Result};
 
 pub(super) const NOTHING: &[&[u8]] = &[];
 /// How long the server has to answer at all, however short the timeout.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(5);
-
-/// Whether `error` says that a store, which works, did not get what a call waited for in time.
-pub fn is_timeout(error: &Error) -> bool {
-    error.cause == Cause::PeerStalled && error.phase == Some(Phase::Call) && error.ranks.is_empty()
-}
-
-/// The reply to a call that was carried out.
-pub(super) struct Answer {
-    pub number: i64,
-    packet: Vec<u8>,
-}
-
-impl Answer {
-    /// Its only string, which keeps the reply's memory: touching fresh pages costs more than the socket.
-    pub(super) fn into_value(mut self) -> Option<Vec<u8>> {
-        (self.packet.len() >= FIRST_FIELD).then(|| {
-            self.packet.drain(..FIRST_FIELD);
-            self.packet
-        })
-    }
-
-    pub(super) fn into_values(self) -> Result<Vec<Vec<u8>>> {
-        let (mut values, mut headroom) = (Vec::new(), Headroom::default());
-        for value in Packet::decode(&self.packet).into_iter().flat_map(|packet| packet.fields) {
-            headroom.claim(value.len().max(SMALLEST_CLAIM))?;
-            memory::reserve(&mut values, 1)?;
-            values.push(memory::copy_of(value)?);
-        }
-        Ok(values)
-    }
-}
 
 /// Tells the server, as a pop ends, whether the caller has got its item. If the call was cancelled
 /// or dropped first, the item goes back to the front of its queue.
@@ -72,14 +37,14 @@ impl Store {
         command: Command,
         number: i64,
         fields: &[F],
-        read: fn(Answer) -> T,
+        read: fn(Reply) -> T,
     ) -> Result<Request<T>> {
         let tag = self.shared.last_tag.fetch_add(1, Relaxed);
         let bytes = Packet::encode(tag, number, fields.iter().map(F::as_ref))?.into();
         let posted = self.shared.posted.load(SeqCst);
         let mut pending = self.shared.client.start(self.request(command, &bytes))?;
-        // The server ends a wait, so that an item that is already on its way is never lost.
-        let mut gives_up = command.waits().then_some(self.timeout);
+        // On a timeout we ask the server to end the wait, since its reply may be on its way already.
+        let mut may_give_up = command.waits();
         let store = self.clone();
         let pops = matches!(command, Command::Pop | Command::TryPop);
         let mut loan = pops.then(|| Loan { store: self.clone(), tag, verdict: Command::PutBack });
@@ -88,29 +53,28 @@ impl Store {
             if matches!(patience, Patience::Last) {
                 return Ok(None);
             }
-            let mut reply = None;
-            if let Some(timeout) = gives_up {
-                let until_then = timeout.saturating_sub(pending.waited());
-                reply = pending.wait_for(patience.left().min(until_then))?;
-                if reply.is_none() {
-                    if pending.waited() < timeout {
-                        return Ok(None);
-                    }
-                    gives_up = None;
-                    store.tell(Command::GiveUp, tag)?;
-                }
+            let mut left = patience.left();
+            if may_give_up {
+                left = left.min(store.timeout.saturating_sub(pending.waited()));
             }
-            let reply =
-                reply.map_or_else(|| pending.wait_for(patience.left()), |it| Ok(Some(it)))?;
+            let mut reply = pending.wait_for(left)?;
+            if may_give_up && reply.is_none() && pending.waited() >= store.timeout {
+                may_give_up = false;
+                store.tell(Command::GiveUp, tag)?;
+                reply = pending.wait_for(patience.left())?;
+            }
             let Some(reply) = reply else { return Ok(None) };
             store.shared.confirmed.fetch_max(posted, SeqCst);
-            let answer = store.judge(command, reply.bytes)?;
-            loan.iter_mut().for_each(|loan| loan.verdict = Command::Keep);
-            Ok(Some(read(answer)))
+            let me = &store.shared.client.options().local;
+            let reply = Reply::decode(reply.bytes, command, me, store.timeout)?;
+            if let Some(loan) = &mut loan {
+                loan.verdict = Command::Keep;
+            }
+            Ok(Some(read(reply)))
         }))
     }
 
-    /// Sends keys and values. That ends once they would arrive even if this process exited.
+    /// Sends keys and values. The request ends once they would arrive even if this process exited.
     pub(super) fn write<K: AsRef<[u8]>, V: AsRef<[u8]>>(
         &self,
         command: Command,
@@ -123,9 +87,12 @@ impl Store {
         let sent =
             Request::new(move |patience| Ok(sending.wait_for(patience.left())?.then_some(())));
         let store = self.clone();
-        Ok(sent.then(move |()| match store.shared.client.is_idle() {
-            true => Ok(Request::new(|_| Ok(Some(())))),
-            false => store.confirm(),
+        Ok(sent.then(move |()| {
+            if store.shared.client.is_idle() {
+                Ok(Request::new(|_| Ok(Some(()))))
+            } else {
+                store.confirm()
+            }
         }))
     }
 
@@ -134,7 +101,7 @@ impl Store {
         self.start(Command::Check, 0, NOTHING, |_| ())
     }
 
-    /// What the socket does not take now goes with the next wait.
+    /// Posts a command about the call `tag`. What the socket does not take now goes with the next wait.
     fn tell(&self, command: Command, tag: u64) -> Result<()> {
         self.post(command, &Packet::numbers(tag, 0).into()).map(drop)
     }
@@ -148,38 +115,5 @@ impl Store {
         let request = request.named(command.name());
         let request = if command.waits() { request.without_warnings() } else { request };
         request.with_timeout(self.timeout.saturating_add(ANSWER_TIME))
-    }
-
-    fn judge(&self, command: Command, reply: Vec<u8>) -> Result<Answer> {
-        let malformed = || Error::new(Cause::NotAPeer, "the store's reply is malformed");
-        let mut packet = Packet::decode(&reply).ok_or_else(malformed)?;
-        let error = match packet.tag {
-            DONE => return Ok(Answer { number: packet.number, packet: reply }),
-            GIVEN_UP => self.timed_out(command, packet),
-            _ => {
-                let cause = Cause::from_code(packet.number as i32).ok_or_else(malformed)?;
-                let text = String::from_utf8_lossy(packet.fields.take_one());
-                Error::new(cause, format!("the store's {} failed: {text}", command.name()))
-            }
-        };
-        Err(error.with_phase(Phase::Call).with_local(self.shared.client.options().local.clone()))
-    }
-
-    fn timed_out(&self, command: Command, packet: Packet) -> Error {
-        let keys: Vec<_> = packet.fields.map(quoted).collect();
-        let (count, named, keys) = (packet.number, keys.len() as i64, keys.join(", "));
-        let awaited = match command {
-            Command::Barrier => format!("the barrier {keys}, which {count} reached"),
-            Command::Pop => format!("an item in the queue {keys}"),
-            _ if count > named => format!("the keys {keys} and {} more", count - named),
-            _ => format!("the key{} {keys}", if count == 1 { "" } else { "s" }),
-        };
-        let (me, waited) = (&self.shared.client.options().local, seconds(self.timeout));
-        let summary = format!("{me} timed out after {waited} waiting in the store for {awaited}");
-        let mut error = Error::new(Cause::PeerStalled, summary)
-            .with_note("the store itself answers")
-            .with_likely("the process that should write that is slow, stuck, or uses another key");
-        error.evidence.elapsed = Some(self.timeout);
-        error
     }
 }

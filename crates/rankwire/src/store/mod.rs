@@ -15,28 +15,18 @@ mod address;
 mod calls;
 mod exchange;
 mod open;
-mod server;
-mod table;
-mod waits;
-mod wire;
+mod service;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use rankwire_proto::store::Command;
+pub use rankwire_proto::store::{MAX_KEY, MAX_TOTAL, MAX_VALUE, is_timeout};
 use rankwire_proxy::{Client, ServiceThread};
 use rankwire_socket::sync::ForkSafe;
 
-pub use self::exchange::is_timeout;
-use self::wire::Command;
 use crate::{Cause, Error, Request, Result};
-
-/// The most bytes in a key.
-pub const MAX_KEY: usize = 64 << 10;
-/// The most bytes in a value, or in an item of a queue.
-pub const MAX_VALUE: usize = 32 << 20;
-/// The most bytes that a store holds in all.
-pub const MAX_TOTAL: u64 = 8 << 30;
 
 /// A client of a store. In the process that serves the store, it also keeps that going.
 ///
@@ -63,7 +53,7 @@ struct Shared {
 }
 
 impl Shared {
-    /// The next server may want the address at once, however busy this host is.
+    /// Waits until the service has closed its listeners, as the next server may want the address.
     fn stop_serving(&self) {
         let service = self.service.with(Option::take);
         if let Some(service) = service {
@@ -106,12 +96,12 @@ impl Store {
     /// Starts [`close`](Self::close).
     pub fn iclose(&self, linger: Duration) -> Request<()> {
         let (shared, store) = (self.shared.clone(), self.with_timeout(linger));
-        // Whatever becomes of the writes, the clients get their time.
+        // The server lingers for its clients even if its own last writes fail.
         let mut last = store.confirm();
-        let is_server = shared.service.with(|service| service.is_some());
-        let mut lingering = is_server
-            .then(|| store.start(Command::Linger, 0, exchange::NOTHING, |_| ()).ok())
-            .flatten();
+        let mut lingering = None;
+        if shared.service.with(|service| service.is_some()) {
+            lingering = store.start(Command::Linger, 0, exchange::NOTHING, |_| ()).ok();
+        }
         Request::new(move |patience| {
             match lingering.as_mut().map(|lingering| lingering.advance(patience)) {
                 Some(Ok(None)) => return Ok(None),

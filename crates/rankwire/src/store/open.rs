@@ -6,7 +6,7 @@ use rankwire_proxy::{Client, Request as ProxyRequest, Service, ServiceThread};
 use rankwire_socket::sync::ForkSafe;
 
 use super::address::Address;
-use super::server::Server;
+use super::service::StoreHandler;
 use super::{Shared, Store};
 use crate::{Config, Group, Request, Result};
 
@@ -24,7 +24,7 @@ impl Store {
         let socket_type = group.next_private_type()?;
         let mut service = None;
         if group.rank() == 0 {
-            let started = service.insert(Service::new(Server::new(group.size()))?.spawn()?);
+            let started = service.insert(Service::new(StoreHandler::new(group.size()))?.spawn()?);
             group.serve(socket_type, started.control())?;
         }
         Self::greet(group.client(0, socket_type)?, service)
@@ -40,8 +40,10 @@ impl Store {
     /// Starts [`serve`](Self::serve).
     pub fn iserve(config: &Config) -> Result<Request<Self>> {
         let address = Address::new(config.load()?)?;
-        let service = Service::new(Server::new(1))?;
-        address.listen()?.into_iter().for_each(|listener| service.control().listen(listener));
+        let service = Service::new(StoreHandler::new(1))?;
+        for listener in address.listen()? {
+            service.control().listen(listener);
+        }
         let client = Client::dial(address.dial_at_home(), address.client_options())?;
         Self::greet(client, Some(service.spawn()?))
     }

@@ -1,23 +1,28 @@
 //! The store's requests and replies: two numbers, then byte strings.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
-use rankwire_proto::{Cause, Error, Result, memory};
-use rankwire_proxy::{MAX_MESSAGE, Op};
+
+use crate::proxy::{MAX_MESSAGE, Op};
+use crate::{Cause, Error, Result, memory};
 
 macro_rules! commands {
     ($($command:ident $name:literal,)+) => {
         /// What a request asks for.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(super) enum Command {
-            $($command,)+
+        pub enum Command {
+            $(#[doc = $name] $command,)+
         }
 
         impl Command {
-            pub(super) fn of(op: Op) -> Option<Self> {
+            /// The command that `op` stands for.
+            pub fn of(op: Op) -> Option<Self> {
                 [$(Self::$command),+].into_iter().find(|command| command.op() == op)
             }
 
-            pub(super) fn name(self) -> &'static str {
+            /// What messages call it.
+            pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$command => $name,)+
                 }
@@ -49,12 +54,13 @@ commands! {
 }
 
 impl Command {
-    pub(super) fn op(self) -> Op {
+    /// The proxy call that carries it.
+    pub fn op(self) -> Op {
         Op(Op::FIRST_CUSTOM.0 + self as u32)
     }
 
     /// Whether the answer may depend on what other ranks do later.
-    pub(super) fn waits(self) -> bool {
+    pub fn waits(self) -> bool {
         matches!(self, Self::Get | Self::Wait | Self::Pop | Self::Barrier | Self::Linger)
     }
 }
@@ -71,27 +77,42 @@ const NUMBERS_LEN: usize = 16;
 /// Where the bytes of a packet's first string start.
 pub(super) const FIRST_FIELD: usize = NUMBERS_LEN + size_of::<u32>();
 
+/// How a client names one of its calls, to give a wait up or to settle a pop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct CallKey {
+    pub client: u64,
+    pub tag: u64,
+}
+
+impl CallKey {
+    pub(super) fn all_of(client: u64) -> RangeInclusive<Self> {
+        Self { client, tag: 0 }..=Self { client, tag: u64::MAX }
+    }
+}
+
 /// A request or a reply.
 #[derive(Debug)]
-pub(super) struct Packet<'a> {
-    /// In a request, a number of the client's by which it can give a wait up.
+pub struct Packet<'a> {
+    /// In a request, the client's number for the call. In a reply, whether the call succeeded.
     pub tag: u64,
+    /// An amount, a count or a truth value.
     pub number: i64,
+    /// Keys and values.
     pub fields: Fields<'a>,
 }
 
 /// Byte strings, each after its length.
-#[derive(Clone, Debug)]
-pub(super) struct Fields<'a>(&'a [u8]);
+#[derive(Clone, Debug, Default)]
+pub struct Fields<'a>(&'a [u8]);
 
 impl<'a> Packet<'a> {
     /// A packet with no strings.
-    pub(super) fn numbers(tag: u64, number: i64) -> Vec<u8> {
+    pub fn numbers(tag: u64, number: i64) -> Vec<u8> {
         [tag.to_le_bytes(), number.to_le_bytes()].concat()
     }
 
-    /// The size is checked first, because a short request can ask for one long value many times.
-    pub(super) fn encode<'b>(
+    /// Checks the size before it allocates, because a short request can ask for one long value many times.
+    pub fn encode<'b>(
         tag: u64,
         number: i64,
         fields: impl Iterator<Item = &'b [u8]> + Clone,
@@ -131,7 +152,14 @@ impl<'a> Packet<'a> {
         Ok(())
     }
 
-    pub(super) fn decode(bytes: &'a [u8]) -> Option<Self> {
+    /// The strings in pairs, as keys and values.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        let mut fields = self.fields.clone();
+        std::iter::from_fn(move || fields.next().zip(fields.next()))
+    }
+
+    /// Reads a packet, unless its strings do not end where `bytes` does.
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let (tag, rest) = bytes.split_first_chunk()?;
         let (number, rest) = rest.split_first_chunk()?;
         let (tag, number) = (u64::from_le_bytes(*tag), i64::from_le_bytes(*number));
@@ -142,7 +170,7 @@ impl<'a> Packet<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// The next one, or nothing in its place.
+    /// The next string, or an empty one if there is none.
     pub(super) fn take_one(&mut self) -> &'a [u8] {
         self.next().unwrap_or_default()
     }

@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use rankwire_proto::memory::{self, Headroom};
 
-use super::waits::Name;
-use super::wire::{DONE, FIRST_FIELD, Packet};
+use super::wire::{CallKey, DONE, FIRST_FIELD, Packet};
 use super::{MAX_KEY, MAX_TOTAL, MAX_VALUE};
+use crate::memory::{self, Headroom};
 use crate::{Cause, Error, Result};
 
 /// What an entry costs besides its bytes.
@@ -17,19 +16,19 @@ const OVERHEAD: usize = 96;
 /// pages on each.
 pub(super) const SMALLEST_CLAIM: usize = 2 << 10;
 
-/// As in PyTorch, a value and a queue of one name have nothing to do with each other.
+/// As in PyTorch, a value and a queue with the same key have nothing to do with each other.
 pub(super) struct Table {
     /// Each value is kept as the reply to a get, which all who ask then share.
     values: HashMap<Box<[u8]>, Bytes>,
-    /// None is empty.
+    /// An empty queue is removed.
     queues: HashMap<Box<[u8]>, VecDeque<Vec<u8>>>,
     /// Items that are on their way to a caller, who may yet give the call up, each with its key.
-    lent: BTreeMap<Name, (Box<[u8]>, Vec<u8>)>,
-    room: Room,
+    lent: BTreeMap<CallKey, (Box<[u8]>, Vec<u8>)>,
+    quota: Quota,
 }
 
 /// How many more bytes fit, in the store and in its process.
-struct Room {
+struct Quota {
     left: u64,
     headroom: Headroom,
 }
@@ -40,7 +39,7 @@ impl Table {
             values: HashMap::default(),
             queues: HashMap::default(),
             lent: BTreeMap::new(),
-            room: Room { left: capacity, headroom: Headroom::default() },
+            quota: Quota { left: capacity, headroom: Headroom::default() },
         }
     }
 
@@ -70,11 +69,11 @@ impl Table {
         let value = &reply[FIRST_FIELD..];
         check_entry(key, value.len())?;
         if let Some(old) = self.values.get_mut(key) {
-            self.room.change(old.len() - FIRST_FIELD, value.len())?;
+            self.quota.change(old.len() - FIRST_FIELD, value.len())?;
             *old = reply;
         } else {
             self.values.try_reserve(1).map_err(|_| no_memory())?;
-            self.room.change(0, cost(key, value))?;
+            self.quota.change(0, cost(key, value))?;
             self.values.insert(key.into(), reply);
         }
         Ok(())
@@ -87,11 +86,11 @@ impl Table {
         if !reply.is_unique() {
             *reply = memory::copy_of(reply).map_err(|_| no_memory())?.into();
         }
-        self.room.change(0, more.len())?;
+        self.quota.change(0, more.len())?;
         let mut longer = std::mem::take(reply).into();
         let extended = Packet::extend(&mut longer, more);
         *reply = longer.into();
-        extended.map_err(|_| no_memory()).inspect_err(|_| self.room.free(more.len()))
+        extended.map_err(|_| no_memory()).inspect_err(|_| self.quota.free(more.len()))
     }
 
     pub(super) fn add(&mut self, key: &[u8], amount: i64) -> Result<i64> {
@@ -111,8 +110,9 @@ impl Table {
     }
 
     pub(super) fn delete(&mut self, key: &[u8]) -> bool {
-        let reply = self.values.remove(key);
-        reply.map(|reply| self.room.free(cost(key, &reply[FIRST_FIELD..]))).is_some()
+        let Some(reply) = self.values.remove(key) else { return false };
+        self.quota.free(cost(key, &reply[FIRST_FIELD..]));
+        true
     }
 
     pub(super) fn push(&mut self, key: &[u8], item: &[u8]) -> Result<()> {
@@ -124,38 +124,39 @@ impl Table {
             None => self.queues.try_reserve(1),
         };
         has_room.map_err(|_| no_memory())?;
-        self.room.change(0, cost(key, item))?;
+        self.quota.change(0, cost(key, item))?;
         self.queues.entry(key.into()).or_default().push_back(copy);
         Ok(())
     }
 
-    /// Lends the first item to the call `name`, until it is kept or put back.
-    pub(super) fn pop(&mut self, key: &[u8], name: Name) -> Option<&[u8]> {
-        self.keep(name);
+    /// Lends the first item to `call`, until it is kept or put back.
+    pub(super) fn pop(&mut self, key: &[u8], call: CallKey) -> Option<&[u8]> {
+        self.keep(call);
         let queue = self.queues.get_mut(key)?;
         let item = queue.pop_front()?;
         if queue.is_empty() {
             self.queues.remove(key);
         }
-        Some(&self.lent.entry(name).or_insert((key.into(), item)).1)
+        Some(&self.lent.entry(call).or_insert((key.into(), item)).1)
     }
 
-    pub(super) fn keep(&mut self, name: Name) {
-        self.lent
-            .remove(&name)
-            .into_iter()
-            .for_each(|(key, item)| self.room.free(cost(&key, &item)));
+    pub(super) fn keep(&mut self, call: CallKey) {
+        if let Some((key, item)) = self.lent.remove(&call) {
+            self.quota.free(cost(&key, &item));
+        }
     }
 
-    /// A client that has gone may have used its items, so none is handed out twice.
-    pub(super) fn keep_all(&mut self, handle: u64) {
-        let lent = self.lent.extract_if((handle, 0)..=(handle, u64::MAX), |_, _| true);
-        lent.for_each(|(_, (key, item))| self.room.free(cost(&key, &item)));
+    /// Keeps every item lent to a client that has gone. It may have used them, and no item may be
+    /// handed out twice.
+    pub(super) fn keep_all(&mut self, client: u64) {
+        for (_, (key, item)) in self.lent.extract_if(CallKey::all_of(client), |_, _| true) {
+            self.quota.free(cost(&key, &item));
+        }
     }
 
     /// Returns a lent item to the front of its queue, and gives the key.
-    pub(super) fn put_back(&mut self, name: Name) -> Option<Box<[u8]>> {
-        let (key, item) = self.lent.remove(&name)?;
+    pub(super) fn put_back(&mut self, call: CallKey) -> Option<Box<[u8]>> {
+        let (key, item) = self.lent.remove(&call)?;
         self.queues.entry(key.clone()).or_default().push_front(item);
         Some(key)
     }
@@ -165,7 +166,7 @@ impl Table {
     }
 }
 
-impl Room {
+impl Quota {
     fn change(&mut self, freed: usize, taken: usize) -> Result<()> {
         let left = (self.left + freed as u64).checked_sub(taken as u64).ok_or_else(|| {
             Error::new(Cause::LimitExceeded, format!("a store holds at most {MAX_TOTAL} bytes"))
@@ -190,7 +191,8 @@ fn cost(key: &[u8], value: &[u8]) -> usize {
     OVERHEAD + key.len() + value.len()
 }
 
-pub(super) fn check_entry(key: &[u8], value_len: usize) -> Result<()> {
+/// Fails with `limit-exceeded` if a key or its value is too long.
+pub fn check_entry(key: &[u8], value_len: usize) -> Result<()> {
     let summary = if key.len() > MAX_KEY {
         format!("a key has at most {MAX_KEY} bytes, and {} has {}", quoted(key), key.len())
     } else if value_len > MAX_VALUE {
@@ -220,8 +222,12 @@ mod tests {
         let refusals = [table.set(b"a", b"12"), table.append(b"a", b"2"), table.push(b"q", b"")];
         assert!(refusals.into_iter().all(|it| it.unwrap_err().cause == Cause::LimitExceeded));
         assert_eq!((table.add(b"a", 8), table.get(b"a")), (Ok(9), Some(&b"9"[..])));
-        assert!(table.delete(b"a") && table.pop(b"q", (1, 1)).is_some() && !table.has(b"q"));
+        assert!(
+            table.delete(b"a")
+                && table.pop(b"q", CallKey { client: 1, tag: 1 }).is_some()
+                && !table.has(b"q")
+        );
         table.keep_all(1);
-        assert_eq!(table.room.left, 2 * (OVERHEAD as u64 + 2));
+        assert_eq!(table.quota.left, 2 * (OVERHEAD as u64 + 2));
     }
 }

@@ -1,43 +1,42 @@
 //! The calls that wait for keys. A write costs only as much as the waits that it ends.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use foldhash::HashMap;
-use rankwire_proto::memory::Headroom;
-use rankwire_proxy::Responder;
 
 use super::table::no_memory;
-use super::wire::Command;
+use super::wire::{CallKey, Command};
 use crate::Result;
+use crate::memory::Headroom;
 
 /// The most that listing a wait under one key costs, besides two copies of the key: three
 /// allocations, on each of which `malloc` may spend a page when it is near its limit.
 const KEY_COST: usize = 12 << 10;
 
-/// What a wait needs of a key.
+/// What a wait requires of each of its keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Need {
-    Presence,
+pub(super) enum Condition {
+    /// The key has a value, or an item in its queue.
+    Present,
     /// The key's counter has reached this.
     Count(i64),
-    /// An item in the key's queue.
+    /// The key's queue has an item.
     Item,
+    /// All other clients have left. Such a wait is listed under the empty key.
+    Alone,
 }
 
-/// A connection's handle, and the tag that its client gave the call.
-pub(super) type Name = (u64, u64);
-
 pub(super) struct Wait {
-    pub name: Name,
-    pub call_id: u64,
+    pub call: CallKey,
+    pub id: u64,
     pub command: Command,
     pub request: Vec<u8>,
-    pub responder: Responder,
 }
 
 struct Entry {
     wait: Wait,
-    need: Need,
+    condition: Condition,
     keys: Vec<Box<[u8]>>,
     unmet: usize,
 }
@@ -47,8 +46,8 @@ struct Entry {
 pub(super) struct Waits {
     last_number: u64,
     entries: HashMap<u64, Entry>,
-    by_key: HashMap<Box<[u8]>, BTreeSet<(Need, u64)>>,
-    by_name: BTreeMap<Name, u64>,
+    by_key: HashMap<Box<[u8]>, BTreeSet<(Condition, u64)>>,
+    by_call: BTreeMap<CallKey, u64>,
     headroom: Headroom,
 }
 
@@ -65,25 +64,27 @@ impl Waits {
         Ok(keys.map(Box::from).collect())
     }
 
-    pub(super) fn insert(&mut self, wait: Wait, need: Need, mut keys: Vec<Box<[u8]>>) {
-        self.remove(wait.name);
+    pub(super) fn insert(&mut self, wait: Wait, condition: Condition, mut keys: Vec<Box<[u8]>>) {
+        debug_assert!(!self.by_call.contains_key(&wait.call));
         self.last_number += 1;
         let number = self.last_number;
-        keys.retain(|key| self.by_key.entry(key.clone()).or_default().insert((need, number)));
-        self.by_name.insert(wait.name, number);
-        self.entries.insert(number, Entry { wait, need, unmet: keys.len(), keys });
+        keys.retain(|key| self.by_key.entry(key.clone()).or_default().insert((condition, number)));
+        self.by_call.insert(wait.call, number);
+        self.entries.insert(number, Entry { wait, condition, unmet: keys.len(), keys });
     }
 
-    pub(super) fn remove(&mut self, name: Name) -> Option<Wait> {
-        let number = self.by_name.remove(&name)?;
+    pub(super) fn remove(&mut self, call: CallKey) -> Option<Wait> {
+        let number = self.by_call.remove(&call)?;
         let entry = self.entries.remove(&number)?;
-        entry.keys.iter().for_each(|key| self.unlist(key, (entry.need, number)));
+        for key in &entry.keys {
+            self.unlist(key, (entry.condition, number));
+        }
         Some(entry.wait)
     }
 
-    /// The waits of one connection.
-    pub(super) fn of(&self, handle: u64) -> impl Iterator<Item = &Wait> {
-        let numbers = self.by_name.range((handle, 0)..=(handle, u64::MAX));
+    /// The waits of one client.
+    pub(super) fn of(&self, client: u64) -> impl Iterator<Item = &Wait> {
+        let numbers = self.by_call.range(CallKey::all_of(client));
         numbers.filter_map(|(_, number)| Some(&self.entries.get(number)?.wait))
     }
 
@@ -91,21 +92,22 @@ impl Waits {
         self.by_key.contains_key(key)
     }
 
-    /// Notes that `key` meets the needs from `least` to `most`, until that completes a wait.
-    pub(super) fn meet(&mut self, key: &[u8], least: Need, most: Need) -> Option<Wait> {
+    /// Notes that `key` satisfies these conditions, oldest wait first, until that completes a wait.
+    pub(super) fn satisfy(&mut self, key: &[u8], met: RangeInclusive<Condition>) -> Option<Wait> {
+        let range = (*met.start(), 0)..=(*met.end(), u64::MAX);
         loop {
-            let listed = *self.by_key.get(key)?.range((least, 0)..=(most, u64::MAX)).next()?;
+            let listed = *self.by_key.get(key)?.range(range.clone()).next()?;
             self.unlist(key, listed);
             let entry = self.entries.get_mut(&listed.1)?;
             entry.unmet -= 1;
             if entry.unmet == 0 {
-                let name = entry.wait.name;
-                return self.remove(name);
+                let call = entry.wait.call;
+                return self.remove(call);
             }
         }
     }
 
-    fn unlist(&mut self, key: &[u8], listed: (Need, u64)) {
+    fn unlist(&mut self, key: &[u8], listed: (Condition, u64)) {
         if let Some(waits) = self.by_key.get_mut(key)
             && waits.remove(&listed)
             && waits.is_empty()
