@@ -5,6 +5,7 @@ mod arguments;
 mod calls;
 mod closing;
 mod endings;
+mod lent;
 mod proxy;
 mod served_store;
 mod store;
