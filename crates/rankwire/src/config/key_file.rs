@@ -14,7 +14,7 @@ use rankwire_proto::{Cause, Error, JobKey, Result, error::Phase};
 use rankwire_socket::{os_error, random_bytes, sparing_stdio};
 
 const MAX_BYTES: u64 = 4096;
-const START_AFRESH: &str = "copy it again from another host, or delete it to have a new one made";
+const REPLACE_ADVICE: &str = "copy it again from another host, or delete it to have a new one made";
 
 struct KeyFile {
     home: PathBuf,
@@ -42,7 +42,8 @@ pub(super) fn read_or_create(home: Option<&Path>) -> Result<Lookup> {
 impl KeyFile {
     fn read_or_create(self) -> Result<Lookup> {
         let is_absent = || self.path.symlink_metadata().is_err();
-        // Losing the race is a failure too, and NFS may report one for a link that it did make.
+        // `create` also fails if another rank has won the race, and NFS may report a failure for a link
+        // that it did make. So look again before giving up.
         if is_absent()
             && let Err(why) = self.create()
             && is_absent()
@@ -54,7 +55,7 @@ impl KeyFile {
         self.check_privacy(&file)?;
         let mut bytes = Vec::new();
         file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| self.unreadable(error))?;
-        let key = parse(&bytes).map_err(|why| self.refuse(why, START_AFRESH))?;
+        let key = parse(&bytes).map_err(|why| self.refuse(why, REPLACE_ADVICE))?;
         Ok(Lookup::Found { key, path: self.path })
     }
 
@@ -87,7 +88,7 @@ impl KeyFile {
         let metadata = file.metadata().map_err(|error| self.unreadable(error))?;
         let (mode, owner) = (metadata.mode() & 0o777, metadata.uid());
         if !metadata.is_file() {
-            return Err(self.refuse("is not a plain file", START_AFRESH));
+            return Err(self.refuse("is not a plain file", REPLACE_ADVICE));
         }
         if mode & 0o066 != 0 {
             let advice = format!(
@@ -100,7 +101,7 @@ impl KeyFile {
         let is_ours = owner == nix::unistd::geteuid().as_raw();
         if !is_ours && !self.home.metadata().is_ok_and(|home| home.uid() == owner) {
             let why = format!("belongs to another user (uid {owner})");
-            return Err(self.refuse(&why, START_AFRESH));
+            return Err(self.refuse(&why, REPLACE_ADVICE));
         }
         Ok(())
     }
@@ -124,7 +125,7 @@ impl KeyFile {
     }
 }
 
-/// The error says what is wrong, and shows nothing of the file.
+/// Reads the key. An error says what is wrong, and shows nothing of the file.
 fn parse(bytes: &[u8]) -> Result<JobKey, &'static str> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err("is larger than 4 KiB");

@@ -36,17 +36,19 @@ pub struct Meeting {
     pub(crate) public_name: Option<Vec<u8>>,
 }
 
-/// What is known of a job before its key is. All of it is public.
-struct Plan<'a> {
+/// What is known of a job before its key is chosen. None of it is secret.
+struct JobInfo<'a> {
     settings: &'a Settings,
     /// [`JOIN`] or [`STORE`]. Each has its own key, derived ports and Unix names.
     purpose: &'static str,
     launch: Option<Launch>,
     /// How many ranks the job has, or its launch if that has more.
     nranks: u32,
-    /// Whether every process of the launch takes part, or may.
+    /// Whether every process of the launch takes part, or may do so.
     is_whole_launch: bool,
+    /// Whether all ranks are on this host, if that is known.
     one_host: Option<bool>,
+    /// The root, and the setting that gave it.
     root: Option<(Target, &'a Given)>,
     /// The ports of PyTorch's store and of NCCL's root. They also tell two jobs at one host apart.
     foreign_ports: Vec<u16>,
@@ -73,49 +75,49 @@ impl Settings {
     /// user's key file, or makes it. It fails if the job is known to span hosts and lacks a root or a
     /// key, with the flag that its launcher needs.
     pub fn meeting(&self, nranks: u32) -> Result<Meeting> {
-        let mut plan = Plan::new(self, JOIN, nranks);
-        let whole_job = plan.launch.filter(|_| plan.is_whole_launch);
-        plan.one_host = match whole_job {
+        let mut job = JobInfo::new(self, JOIN, nranks);
+        job.one_host = match job.launch {
             _ if self.one_host || nranks == 1 => Some(true),
-            Some(launch) => launch.one_host,
-            None => None,
+            Some(launch) if job.is_whole_launch => launch.one_host,
+            _ => None,
         };
         // The launcher's name for this host need not resolve, and is not needed.
-        if plan.root.is_none() && plan.one_host != Some(true) {
-            plan.root = self.launchers_root(self.step_nodes(nranks))?;
+        if job.root.is_none() && job.one_host != Some(true) {
+            job.root = self.launchers_root(self.step_nodes(nranks))?;
         }
-        plan.meeting()
+        job.meeting()
     }
 
     /// Where a store that has no group is served. Its clients need not be any launcher's ranks.
     pub(crate) fn store_meeting(&self) -> Result<Meeting> {
-        self.store_plan()?.meeting()
+        self.store_job()?.meeting()
     }
 
     /// Where a client that has no key and calls the root `localhost` looks for that store.
-    pub(crate) fn store_meeting_at_home(&self) -> Result<Meeting> {
-        Plan { one_host: Some(true), ..self.store_plan()? }.meeting()
+    pub(crate) fn local_store_meeting(&self) -> Result<Meeting> {
+        JobInfo { one_host: Some(true), ..self.store_job()? }.meeting()
     }
 
-    fn store_plan(&self) -> Result<Plan<'_>> {
-        let mut plan = Plan::new(self, STORE, 0);
-        match &mut plan.root {
+    fn store_job(&self) -> Result<JobInfo<'_>> {
+        let mut job = JobInfo::new(self, STORE, 0);
+        match &mut job.root {
             // A store stays at its port, which NCCL would then find taken.
             Some((target, given)) if given.name() == "NCCL_COMM_ID" => {
-                plan.foreign_ports.extend(target.port.take());
+                job.foreign_ports.extend(target.port.take());
             }
             Some(_) => {}
             None if self.one_host => {}
             None => {
-                let spread = plan.launch.filter(|launch| launch.one_host == Some(false));
+                let spread = job.launch.filter(|launch| launch.one_host == Some(false));
                 let step = spread.and_then(|launch| self.step_nodes(launch.nranks));
-                plan.root = self.launchers_root(step)?;
+                job.root = self.launchers_root(step)?;
             }
         }
-        plan.one_host = self.one_host.then_some(true);
-        Ok(plan)
+        job.one_host = self.one_host.then_some(true);
+        Ok(job)
     }
 
+    /// The root that `MASTER_ADDR` gives, or else the first node of the Slurm `step`.
     fn launchers_root<'a>(
         &'a self,
         step: Option<&'a Given>,
@@ -140,7 +142,7 @@ impl Meeting {
     }
 }
 
-impl<'a> Plan<'a> {
+impl<'a> JobInfo<'a> {
     fn new(settings: &'a Settings, purpose: &'static str, nranks: u32) -> Self {
         // A broken launcher variable matters only to callers that take their rank from it.
         let launch = settings.launcher().ok().flatten();
@@ -167,7 +169,7 @@ impl<'a> Plan<'a> {
         let identity = match &self.root {
             // A store's own port tells it from others, so its clients may come from any launch.
             Some((Target { port: Some(_), .. }, _)) if self.purpose == STORE => String::new(),
-            _ => self.settings.job_identity(self.launch, self.least_launch()),
+            _ => self.settings.job_identity(self.launch, self.min_launch_size()),
         };
         let (admission, secret, no_key_file) = self.admission(&identity)?;
         let keyless = matches!(admission, Admission::SameUser);
@@ -178,7 +180,7 @@ impl<'a> Plan<'a> {
             Admission::Given(_) if !self.is_placed_by_launcher() => "",
             _ => &identity,
         };
-        let mut key = secret.derive(self.describe(scope).as_bytes());
+        let mut key = secret.derive(self.context(scope).as_bytes());
         if let Some((Target { port: None, .. }, _)) = self.root {
             // Two jobs that differ only in MASTER_PORT may still derive one port.
             key = key.derive(self.port_label().as_bytes());
@@ -190,7 +192,7 @@ impl<'a> Plan<'a> {
             None => self.port_label(),
         };
         let public_name = (root.is_none() && !self.settings.one_host).then(|| {
-            let public = format!("{} {label}", self.describe(&identity));
+            let public = format!("{} {label}", self.context(&identity));
             unix_name(&Admission::same_user().1, &public)
         });
         let advice = if root.is_none() { self.advice_for_other_hosts(no_key_file) } else { None };
@@ -200,7 +202,7 @@ impl<'a> Plan<'a> {
 
     /// What admits a process, its secret, and why there is no key file if one was wanted.
     fn admission(&self, identity: &str) -> Result<(Admission, JobKey, Option<String>)> {
-        let given = Admission::given(self.settings, self.launch, self.least_launch());
+        let given = Admission::given(self.settings, self.launch, self.min_launch_size());
         if let Some((admission, secret)) = given {
             return Ok((admission, secret, None));
         }
@@ -230,7 +232,7 @@ impl<'a> Plan<'a> {
 
     /// How many ranks a launch must have to stand for the whole job. With no root, the launch is all
     /// that tells the job's processes from another's.
-    fn least_launch(&self) -> u32 {
+    fn min_launch_size(&self) -> u32 {
         if self.root.is_some() { self.nranks.max(2) } else { 0 }
     }
 
@@ -250,6 +252,7 @@ impl<'a> Plan<'a> {
         is_expected.then_some(root)
     }
 
+    /// Whether the launcher has decided where the job meets, and so holds all of its ranks.
     fn is_placed_by_launcher(&self) -> bool {
         match &self.root {
             Some((_, given)) => given.name() == STEP_NODES,
@@ -263,7 +266,7 @@ impl<'a> Plan<'a> {
             Some(port) => vec![port],
             None => {
                 let scope = if self.is_placed_by_launcher() { identity } else { "" };
-                let public = JobKey::from_identity(&self.describe(scope));
+                let public = JobKey::from_identity(&self.context(scope));
                 let range = self.settings.port_range().unwrap_or(DERIVED_PORTS);
                 derive_ports(&public, key, &self.foreign_ports, range)
             }
@@ -273,7 +276,8 @@ impl<'a> Plan<'a> {
         Some(RootAddress { target, ports, given, family, starter })
     }
 
-    /// Slurm need not put rank 0 on the step's first node, which scripts also take for `MASTER_ADDR`.
+    /// Has the first task of a Slurm step's first node start the root, if `root` names that node.
+    /// Slurm need not put rank 0 there, and scripts also take that node for `MASTER_ADDR`.
     fn first_task_at(&self, root: &Target) -> Option<Starter> {
         if self.settings.written_root().is_some() || !self.is_whole_launch {
             return None;
@@ -321,7 +325,8 @@ impl<'a> Plan<'a> {
         self.launch.map(|launch| launch.launcher)
     }
 
-    fn describe(&self, identity: &str) -> String {
+    /// The text from which this join's key, ports and Unix names are derived.
+    fn context(&self, identity: &str) -> String {
         format!("{} {identity:?} {}", self.purpose, self.settings.name)
     }
 

@@ -22,7 +22,7 @@ pub struct Settings {
     pub(super) values: Values,
     pub(super) name: String,
     pub(super) one_host: bool,
-    /// Whether the variables are not the process's own, so that its ancestors say nothing of them.
+    /// Whether code gave the variables. If so, the process's ancestors say nothing about them.
     pub(super) is_isolated: bool,
     agreed: Vec<(String, String)>,
     cancel: Option<Cancel>,
@@ -38,7 +38,9 @@ pub(super) struct Values {
 
 impl Settings {
     pub(super) fn new(config: &Config, sources: Sources) -> Result<Self> {
-        sources.check()?.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in sources.check()? {
+            tracing::warn!("{warning}");
+        }
         let mut values = Values::default();
         for &setting in Setting::ALL {
             if let Some(given) = sources.setting(setting) {
@@ -46,7 +48,7 @@ impl Settings {
             }
         }
         let agreed = config.agreed.iter().map(|(name, value)| {
-            let variable = sources.variable(name).filter(|_| value.is_none());
+            let variable = if value.is_none() { sources.variable(name) } else { None };
             if variable.is_some_and(Given::is_secret) || name == Setting::JobKey.name() {
                 return Err(Error::invalid(format!(
                     "{name} is a secret, so ranks cannot compare it"
@@ -142,7 +144,7 @@ impl Values {
             Setting::Interfaces => self.selector = text.parse().map_err(why)?,
             Setting::Root => self.root = Some(text.parse().map_err(why)?),
             Setting::Advertise => self.advertise = values::advertised(text)?,
-            // The rest are the sockets', but for the key, which is any text, and the log's filter.
+            // `SocketSettings` has parsed the rest, except the key (any text) and the log's filter.
             _ => {}
         }
         Ok(())

@@ -13,7 +13,7 @@ use rankwire_socket::{
 use super::{Addresses, RootAddress, Settings};
 
 impl Settings {
-    /// Those that every listener and dial follows.
+    /// The settings that every listener and dial follows.
     pub fn sockets(&self) -> &SocketSettings {
         &self.values.sockets
     }
@@ -27,7 +27,7 @@ impl Settings {
         if self.encrypt() { credentials.encrypted() } else { Ok(credentials) }
     }
 
-    /// As [`credentials`](Self::credentials). Encryption is for TCP links, so with no root it is off.
+    /// As [`credentials`](Self::credentials). A job with no root has no TCP links, and so no encryption.
     pub(crate) fn meeting_credentials(&self, key: JobKey, has_root: bool) -> Result<Credentials> {
         if has_root { self.credentials(key) } else { Ok(Credentials::keyed(key)) }
     }

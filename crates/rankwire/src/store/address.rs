@@ -63,7 +63,7 @@ impl Address {
         if !matches!(self.meeting.admission, Admission::KeyFile { .. }) {
             return Ok(None);
         }
-        let Meeting { key, label, .. } = self.settings.store_meeting_at_home()?;
+        let Meeting { key, label, .. } = self.settings.local_store_meeting()?;
         let name = unix_name(&key, &label);
         let options = self.settings.listen_options(Credentials::keyed(key), SocketType::PROXY);
         Listener::try_bind_unix(&name, &ListenOptions { same_user: true, ..options })
@@ -75,7 +75,7 @@ impl Address {
     }
 
     /// The server's dial to itself.
-    pub(super) fn dial_at_home(&self) -> Dial {
+    pub(super) fn dial_self(&self) -> Dial {
         self.dial_after([])
     }
 

@@ -44,7 +44,7 @@ impl Store {
         for listener in address.listen()? {
             service.control().listen(listener);
         }
-        let client = Client::dial(address.dial_at_home(), address.client_options())?;
+        let client = Client::dial(address.dial_self(), address.client_options())?;
         Self::greet(client, Some(service.spawn()?))
     }
 

@@ -6,7 +6,7 @@ use std::fmt;
 
 use rankwire_proto::{Cause, Error, Result, error::Phase};
 
-use super::{Launcher, ancestors, count};
+use super::{Launcher, ancestors, parse_count};
 use crate::config::{Given, Settings};
 
 /// What one launcher's variables say of this process.
@@ -29,7 +29,7 @@ impl<'a> Claim<'a> {
         else {
             return Ok(None);
         };
-        let (nranks, rank) = (count(size_given)?, count(rank_given)?);
+        let (nranks, rank) = (parse_count(size_given)?, parse_count(rank_given)?);
         if rank >= nranks {
             return Err(rank_given.refuse(format_args!("it must be less than {size_given}")));
         }
@@ -42,9 +42,9 @@ impl<'a> Claim<'a> {
     }
 
     /// The real one of two claims. `other` comes later in [`Launcher::ALL`].
-    pub(super) fn settle(self, other: Self, may_ask_ancestors: bool) -> Result<Self> {
+    pub(super) fn choose_real(self, other: Self, may_ask_ancestors: bool) -> Result<Self> {
         if self.is_bare && self.nranks == 1 && other.nranks > 1 {
-            // That is a default, wherever it was set. Believing it would make each rank a job.
+            // `WORLD_SIZE=1` is a default, wherever it was set. Believing it would make each rank a job.
             return Ok(other);
         }
         if may_ask_ancestors {
@@ -62,10 +62,10 @@ impl<'a> Claim<'a> {
         } else {
             self.nranks >= other.nranks
         };
-        if is_inner || self.agrees_with(&other) { Ok(self) } else { Err(self.dispute(&other)) }
+        if is_inner || self.agrees_with(&other) { Ok(self) } else { Err(self.conflict(&other)) }
     }
 
-    fn dispute(&self, other: &Claim) -> Error {
+    fn conflict(&self, other: &Claim) -> Error {
         let unset = |claim: &Claim| {
             let [rank, size] = claim.variables.map(Given::name);
             format!("`env -u {rank} -u {size}`")

@@ -82,7 +82,7 @@ impl Settings {
         for launcher in Launcher::ALL {
             real = match (real, Claim::read(launcher, self)) {
                 (None, claim) => claim?,
-                (Some(real), Ok(Some(other))) => Some(real.settle(other, !self.is_isolated)?),
+                (Some(real), Ok(Some(other))) => Some(real.choose_real(other, !self.is_isolated)?),
                 // A pair that makes no sense cannot be the real one.
                 (Some(real), _) => Some(real),
             };
@@ -134,8 +134,10 @@ impl Settings {
     pub(super) fn open_mpi_key(&self, launch: Option<Launch>, nranks: u32) -> Option<&Given> {
         let size = self.claim(Launcher::OpenMpi)?.nranks;
         let has_agents = size > 1 && launch.is_some_and(|it| it.launcher == Launcher::Torch);
-        let key = self.sources.environment("OMPI_MCA_orte_precondition_transports");
-        key.filter(|_| size >= nranks || has_agents)
+        if size < nranks && !has_agents {
+            return None;
+        }
+        self.sources.environment("OMPI_MCA_orte_precondition_transports")
     }
 
     /// The nodes of the Slurm step, if it has `nranks` tasks. It has not when mpirun has used srun to
@@ -149,23 +151,26 @@ impl Settings {
     /// are the ranks of `launch`.
     pub(super) fn place_in_step(&self, launch: Launch) -> Option<(u32, u32)> {
         let step = self.claim(Launcher::Slurm)?;
-        let number = |name| count(self.sources.environment(name)?).ok();
-        let is_task = (step.rank, step.nranks) == (launch.rank, launch.nranks);
-        number("SLURM_NODEID").zip(number("SLURM_LOCALID")).filter(|_| is_task)
+        let number = |name| parse_count(self.sources.environment(name)?).ok();
+        if (step.rank, step.nranks) != (launch.rank, launch.nranks) {
+            return None;
+        }
+        number("SLURM_NODEID").zip(number("SLURM_LOCALID"))
     }
 
     fn claim(&self, launcher: Launcher) -> Option<Claim<'_>> {
         Claim::read(launcher, self).ok().flatten()
     }
 
-    /// A script that copies a launcher's rank to `RANK` seldom copies its ranks on this host.
+    /// Also asks the launchers that agree with `real`, because a script that copies a launcher's rank
+    /// to `RANK` seldom copies its count of local ranks.
     fn is_on_one_host(&self, real: &Claim) -> Result<Option<bool>> {
         let claims = Launcher::ALL.into_iter().filter_map(|launcher| self.claim(launcher));
         let local_size = std::iter::once(*real)
             .chain(claims.filter(|claim| claim.agrees_with(real)))
             .find_map(|claim| self.sources.environment(claim.launcher.variables().2?));
         Ok(match local_size {
-            Some(local_size) => Some(count(local_size)? >= real.nranks),
+            Some(local_size) => Some(parse_count(local_size)? >= real.nranks),
             None => self.step_nodes(real.nranks).map(|nodes| !nodes.value().contains([',', '['])),
         })
     }
@@ -189,7 +194,7 @@ impl Settings {
         }
     }
 
-    /// Only a step's tasks count: a batch script may start its other ranks by ssh.
+    /// The Slurm job's identity, for a step's tasks only: a batch script may start ranks by ssh.
     fn slurm_job(&self) -> Option<String> {
         self.claim(Launcher::Slurm)?;
         let restarts = self.launcher_value("SLURM_RESTART_COUNT").unwrap_or("0");
@@ -201,7 +206,7 @@ impl Settings {
     }
 }
 
-fn count(given: &Given) -> Result<u32> {
+fn parse_count(given: &Given) -> Result<u32> {
     given.value().parse().map_err(|_| given.refuse("it is not a whole number from 0 up"))
 }
 
