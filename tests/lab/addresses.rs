@@ -33,7 +33,7 @@ pub(crate) fn check(hosts: &[Host], root: &str, env: &[(&str, &str)]) -> Vec<Out
 }
 
 /// Joins one rank a host by an id that the first host makes, and has each message every other.
-fn join_by_id(hosts: &[Host]) {
+pub(crate) fn join_by_id(hosts: &[Host]) {
     let config = Config::isolated([("RANKWIRE_TIMEOUT", "10")]);
     let id = hosts[0].run(|| UniqueId::new(&config)).unwrap();
     let nranks = hosts.len() as u32;

@@ -9,6 +9,7 @@ mod ifaces;
 mod kit;
 mod launch;
 mod named_nic;
+mod networks;
 mod robustness;
 mod run;
 mod sockets;

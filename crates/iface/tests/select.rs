@@ -145,3 +145,24 @@ fn the_route_decides_among_equals_only() {
     assert_eq!(first("eth1", towards("10.0.10.9", 3, "10.0.10.2")).unwrap(), "eth1");
     assert_eq!(first("^eno1", towards("10.1.0.9", 6, "10.1.0.2")).unwrap(), "eth10");
 }
+
+fn shortlist(lines: &[String], value: &str, limit: usize) -> Vec<String> {
+    let host = host(&lines.iter().map(String::as_str).collect::<Vec<_>>());
+    let selector: Selector = parse(value);
+    let addresses = selector.shortlist(&host, &selector.select(&host, &Needs::default()), limit);
+    addresses.iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn a_shortlist_keeps_some_of_each_kind() {
+    let rails = |name, net| (0..20).map(move |n| format!("{name}{n} {net}.{n}.0.1/24"));
+    let mut lines: Vec<_> = rails("ib", 10).chain(rails("ens", 11)).collect();
+    let others = ["lo 127.0.0.1/8", "tun0 tunnel 100.64.0.1/32", "eth0 default 192.0.2.1/24"];
+    lines.extend(others.map(String::from));
+    assert_eq!(
+        shortlist(&lines, "", 7),
+        ["10.0.0.1", "192.0.2.1", "11.0.0.1", "10.1.0.1", "11.1.0.1", "100.64.0.1", "10.2.0.1"]
+    );
+    assert_eq!(shortlist(&lines, "ib,eth", 4), ["10.0.0.1", "10.1.0.1", "10.2.0.1", "192.0.2.1"]);
+    assert_eq!(shortlist(&lines, "tun,eth", 1), ["100.64.0.1"]);
+}

@@ -2,6 +2,7 @@
 
 mod role;
 mod selection;
+mod shortlist;
 mod syntax;
 
 use std::io;

@@ -13,12 +13,14 @@ use rankwire_socket::{Cancel, os_error};
 use super::{Setting, Settings};
 
 /// Each advertised address may cost a dialler a socket.
-const MAX_ADVERTISED: usize = 8;
+const MAX_ADVERTISED: usize = 16;
+/// How many of them may be fe80:: addresses, each of which costs a socket on every link.
+const MAX_LINK_LOCAL: usize = 4;
 /// A message lists this many interfaces, and counts the rest.
 const INTERFACES_SHOWN: usize = 12;
-/// The kernel takes up to 2 s by default.
-const DETECTION_PATIENCE: Duration = Duration::from_secs(3);
-const NAME_PATIENCE: Duration = Duration::from_secs(10);
+/// Duplicate address detection takes up to 2 s by default.
+const DAD_TIMEOUT: Duration = Duration::from_secs(3);
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How other hosts reach this one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,7 +61,7 @@ impl Settings {
         let unresolved =
             |why| Error::new(Cause::NameUnresolved, format!("{root} has no address: {why}"));
         let ips =
-            resolve_within(root, NAME_PATIENCE).map_err(|error| unresolved(error.to_string()))?;
+            resolve_within(root, RESOLVE_TIMEOUT).map_err(|error| unresolved(error.to_string()))?;
         let routed = ips.iter().find(|&&ip| route(ip).is_ok());
         routed
             .or(ips.first())
@@ -70,18 +72,14 @@ impl Settings {
     /// What this host listens on and advertises. `root` is the root's addresses, or empty if they are
     /// not known. It fails with `no-interface` if the settings select nothing.
     pub fn addresses(&self, root: &[SocketAddr]) -> Result<Addresses> {
-        let mut peers: Vec<IpAddr> = Vec::new();
-        extend_distinct(&mut peers, root.iter().map(|address| address.ip().to_canonical()));
-        // Among a root's several candidates, one that we hold too is likely a container bridge's.
-        let mut routes: Vec<Route> = peers.iter().copied().filter_map(route_to).collect();
-        routes.sort_by_key(|route| (route.local, route.gateway.is_some()));
-
+        let (peers, routes) = routes_to(root);
         let mut addresses = match (&peers[..], &routes[..]) {
             // The usual case needs no look at the interfaces.
-            (&[_], &[Route { source: Some(source), .. }])
+            (&[_], &[Route { source: Some(source), local, .. }])
                 if self.values.selector.is_automatic()
                     && self.allows(source)
-                    && !source.is_loopback() =>
+                    && !source.is_loopback()
+                    && !(local && is_service_address(source)) =>
             {
                 Addresses {
                     advertised: vec![source],
@@ -108,6 +106,34 @@ impl Settings {
         Ok(addresses)
     }
 
+    /// What a host advertises once it has `reached` the root from `source`, if no setting chooses.
+    /// `written` is the root's literal addresses, and is empty if the root has a name.
+    pub(crate) fn addresses_after_dial(
+        &self,
+        source: IpAddr,
+        reached: SocketAddr,
+        written: &[SocketAddr],
+    ) -> Result<Vec<IpAddr>> {
+        let is_routable = !source.is_loopback() && !is_link_local(source);
+        let is_root_here = source == reached.ip();
+        let has_one_ip = !written.is_empty() && written.iter().all(|it| it.ip() == written[0].ip());
+        // Every host reaches that one address, so the network that leads to it serves them all.
+        if has_one_ip && is_routable && !(is_root_here && is_service_address(source)) {
+            return Ok(vec![source]);
+        }
+        // Other hosts may have reached the root over other networks, or in the other family.
+        let root = if has_one_ip || written.is_empty() { &[reached] } else { written };
+        let (peers, routes) = routes_to(root);
+        let mut advertised = Vec::new();
+        // A connection within this host has shown nothing about its source address.
+        if is_routable && !is_root_here {
+            advertised.push(source);
+        }
+        extend_distinct(&mut advertised, self.selected_addresses(&peers, &routes)?.advertised);
+        advertised.truncate(MAX_ADVERTISED);
+        Ok(advertised)
+    }
+
     /// The `no-interface` error for a selection that is empty.
     pub fn no_interface(&self, host: &Host, selection: &Selection) -> Error {
         let given = self.given(Setting::Interfaces);
@@ -123,7 +149,7 @@ impl Settings {
             Some(given) => format!("{given} selects no usable interface: {why}"),
             None => format!("this host has no usable interface: {why}"),
         };
-        let mut error = describe(Error::new(Cause::NoInterface, summary), host);
+        let mut error = with_interfaces(Error::new(Cause::NoInterface, summary), host);
         if let Some(family) = self.given(Setting::Family) {
             error = error.with_note(format!("{family} rules out the other address family"));
         }
@@ -146,14 +172,15 @@ impl Settings {
         Ok((host, selection))
     }
 
-    /// A container can start before its IPv6 address has passed duplicate address detection.
+    /// Selects again while the only addresses are tentative, since a container can start before
+    /// its IPv6 address has passed duplicate address detection.
     fn select_once_ready(&self, route: Option<Route>) -> Result<(Host, Selection)> {
         let start = Instant::now();
         loop {
             let (host, selection) = self.select_by_route(route)?;
             let is_early = selection.selected.iter().all(|c| c.address.is_loopback())
                 && selection.skipped.iter().any(|skipped| skipped.reason == Reason::Tentative);
-            if !is_early || start.elapsed() >= DETECTION_PATIENCE {
+            if !is_early || start.elapsed() >= DAD_TIMEOUT {
                 return Ok((host, selection));
             }
             self.cancel().map_or(Ok(()), Cancel::check)?;
@@ -175,7 +202,7 @@ impl Settings {
                 "{given} selects only loopback, and the root, {}, is on another host",
                 peers[0]
             );
-            return Err(describe(Error::new(Cause::NoInterface, summary), &host));
+            return Err(with_interfaces(Error::new(Cause::NoInterface, summary), &host));
         }
 
         let mut advertised = Vec::new();
@@ -184,14 +211,10 @@ impl Settings {
             let selected = selection.selected.iter().filter_map(|c| host.interface(c.index));
             let usable = selected.flat_map(|i| &i.addresses).filter(|a| !a.tentative).map(|a| a.ip);
             let own = usable.filter(|&ip| is_fe80(ip) && self.allows(ip));
-            extend_distinct(&mut advertised, own.take(MAX_ADVERTISED / 2));
+            extend_distinct(&mut advertised, own.take(MAX_LINK_LOCAL));
         }
-        // Nearly every NIC has an fe80:: address, which a dialler has to race over all its links.
-        let usable = selection.selected.iter().flat_map(|candidate| {
-            [Some(candidate.address), candidate.alternate.filter(|&ip| !is_link_local(ip))]
-        });
-        let usable = usable.flatten().filter(|ip| !ip.is_loopback());
-        extend_distinct(&mut advertised, usable.take(MAX_ADVERTISED));
+        let shortlist = self.values.selector.shortlist(&host, &selection, MAX_ADVERTISED);
+        extend_distinct(&mut advertised, shortlist);
         advertised.truncate(MAX_ADVERTISED);
         if advertised.is_empty() {
             advertised.push(best.address);
@@ -200,16 +223,20 @@ impl Settings {
         let mut named = selection.selected;
         named.retain(|c| self.values.selector.names_interfaces() && !c.address.is_loopback());
         let may_fall_back = !named.is_empty() && !self.values.selector.excludes_interfaces();
-        let only = Some(advertised[0]).filter(|&ip| advertised.len() == 1 && !is_fe80(ip));
+        let only = match advertised[..] {
+            [ip] if !is_fe80(ip) => Some(ip),
+            _ => None,
+        };
         Ok(Addresses { advertised, only, named, may_fall_back })
     }
 
     fn advertised(&self) -> Result<Vec<IpAddr>> {
         let mut advertised = Vec::new();
         for target in &self.values.advertise {
-            let mut why = "only to loopback".to_owned();
-            let resolved = resolve_within(target, NAME_PATIENCE);
-            let mut ips = resolved.inspect_err(|error| why = error.to_string()).unwrap_or_default();
+            let (mut ips, why) = match resolve_within(target, RESOLVE_TIMEOUT) {
+                Ok(ips) => (ips, "only to loopback".to_owned()),
+                Err(error) => (Vec::new(), error.to_string()),
+            };
             ips.retain(|ip| !ip.is_loopback());
             if ips.is_empty() {
                 let given = self.given(Setting::Advertise).map(ToString::to_string);
@@ -229,7 +256,23 @@ impl Settings {
     }
 }
 
-/// Every link has a route to fe80::/64, so the kernel's choice among them means nothing.
+/// Whether this host holds `ip` only on an interface that is down. That is how kube-proxy puts a
+/// service's address on every node, so the address is local and yet names no host.
+pub(super) fn is_service_address(ip: IpAddr) -> bool {
+    Host::read().is_ok_and(|host| host.interface_of(ip).is_some_and(|interface| !interface.up))
+}
+
+/// The distinct addresses of `root`, and the routes to them with the likeliest first.
+fn routes_to(root: &[SocketAddr]) -> (Vec<IpAddr>, Vec<Route>) {
+    let mut peers = Vec::new();
+    extend_distinct(&mut peers, root.iter().map(|address| address.ip().to_canonical()));
+    // Among a root's several candidates, one that we hold too is likely a container bridge's.
+    let mut routes: Vec<Route> = peers.iter().copied().filter_map(route_to).collect();
+    routes.sort_by_key(|route| (route.local, route.gateway.is_some()));
+    (peers, routes)
+}
+
+/// Gives no route to an fe80:: address: every link has one, so the kernel's choice means nothing.
 fn route_to(peer: IpAddr) -> Option<Route> {
     if is_fe80(peer) { None } else { route(peer).ok() }
 }
@@ -246,8 +289,8 @@ fn extend_distinct(list: &mut Vec<IpAddr>, more: impl IntoIterator<Item = IpAddr
     }
 }
 
-/// Adds what the host does have, likeliest first.
-fn describe(error: Error, host: &Host) -> Error {
+/// Adds a note that lists the host's interfaces, with the usable ones first.
+fn with_interfaces(error: Error, host: &Host) -> Error {
     let mut interfaces: Vec<_> = host.interfaces.iter().collect();
     interfaces.sort_by_key(|i| (!i.carrier, i.addresses.iter().all(|a| is_link_local(a.ip))));
     let name = nix::unistd::gethostname().unwrap_or_default();

@@ -9,13 +9,14 @@ use rankwire_proto::JobKey;
 use rankwire_socket::lookup::resolve_within;
 
 use super::Given;
+use super::addresses::is_service_address;
 
-/// Below Kubernetes' NodePorts and the kernel's ephemeral ports.
+/// The range for a root whose port is not written. It is below Kubernetes' NodePorts and the kernel's ephemeral ports.
 pub(super) const DERIVED_PORTS: RangeInclusive<u16> = 20000..=29999;
-/// How many of them the root may take, and so how many a dialler tries.
+/// How many derived ports the root may choose from, and so how many a dialler tries.
 const DERIVED_COUNT: usize = 4;
 /// A job with no key waits this long to learn whether its root's name is another host's.
-const NAME_PATIENCE: Duration = Duration::from_millis(500);
+const RESOLVE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The address of a root that one of the ranks starts.
 #[derive(Clone, Debug)]
@@ -70,7 +71,7 @@ impl RootAddress {
         }
     }
 
-    /// Who starts it, for a message.
+    /// Who starts the root, in words for a message.
     pub(crate) fn starter(&self) -> &'static str {
         match self.starter {
             Starter::RankZero => "rank 0",
@@ -83,9 +84,11 @@ impl RootAddress {
         format!("ranks meet at the root, which {} starts at {}", self.starter(), self.given)
     }
 
-    /// The address, if it is a literal that this host holds in one place.
+    /// The address, if it is a literal that belongs to this host, on one interface.
     pub(super) fn own_ip(&self) -> Option<IpAddr> {
-        self.target.ip().filter(|&ip| !ip.is_unspecified() && holders(ip) == 1)
+        let ip = self.target.ip()?;
+        let is_own = !ip.is_unspecified() && interfaces_with(ip) == 1 && !is_service_address(ip);
+        is_own.then_some(ip)
     }
 }
 
@@ -100,12 +103,12 @@ pub(crate) fn is_loopback(target: &Target) -> bool {
 }
 
 pub(super) fn is_another_host(target: &Target) -> bool {
-    resolve_within(target, NAME_PATIENCE)
-        .is_ok_and(|ips| ips.into_iter().all(|ip| holders(ip) == 0))
+    resolve_within(target, RESOLVE_TIMEOUT)
+        .is_ok_and(|ips| ips.into_iter().all(|ip| interfaces_with(ip) == 0))
 }
 
-/// How often this host has `ip`. Only an fe80:: address can count twice, once for each link.
-fn holders(ip: IpAddr) -> usize {
+/// How many of this host's interfaces have `ip`. Only an fe80:: address can count twice, once for each link.
+fn interfaces_with(ip: IpAddr) -> usize {
     if ip.is_ipv6() && is_link_local(ip) {
         let interfaces = Host::read().map(|host| host.interfaces).unwrap_or_default();
         return interfaces.iter().flat_map(|i| &i.addresses).filter(|a| a.ip == ip).count();

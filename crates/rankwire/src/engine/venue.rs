@@ -1,8 +1,9 @@
 //! Where one join meets, and how its ranks listen and dial.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::OnceLock;
 
-use rankwire_iface::{Host, Node, is_link_local};
+use rankwire_iface::Node;
 use rankwire_proto::error::Phase;
 use rankwire_proto::group::{Contact, PeerId};
 use rankwire_proto::{Cause, Error, JobKey, Result, SocketType};
@@ -27,6 +28,8 @@ pub(super) struct Venue {
     meeting: Option<Meeting>,
     /// Worked out up front only where a setting can make it fail or differ between ranks.
     addresses: Option<Addresses>,
+    /// Known only to a host's leader, once it has dialled the root.
+    root_reached_at: OnceLock<IpAddr>,
 }
 
 pub(super) enum RootPlace {
@@ -57,13 +60,15 @@ impl Venue {
         let chosen = [Setting::Interfaces, Setting::Advertise, Setting::Family];
         let is_chosen = chosen.into_iter().any(|setting| settings.given(setting).is_some());
         let mut addresses = is_chosen.then(|| settings.addresses(&root.addresses())).transpose()?;
-        if let Some(addresses) =
-            addresses.as_mut().filter(|a| root.is_name() && !a.named.is_empty())
+        if let Some(addresses) = &mut addresses
+            && root.is_name()
+            && !addresses.named.is_empty()
         {
             // Which address reaches the root is not known yet, and it may be needed as a last resort.
             addresses.only = None;
         }
-        Ok(Self { settings, root, credentials, advice, key, meeting, addresses })
+        let root_reached_at = OnceLock::new();
+        Ok(Self { settings, root, credentials, advice, key, meeting, addresses, root_reached_at })
     }
 
     /// The Unix name that the ranks of this host race for.
@@ -185,35 +190,14 @@ impl Venue {
         let Some((local, root)) = to_root.local_addr().zip(to_root.peer_addr()) else {
             return Ok(self.own_addresses());
         };
+        self.root_reached_at.get_or_init(|| root.ip());
         if let Some(mut addresses) = self.addresses.clone() {
             if self.root.is_name() {
                 addresses.fall_back_on(local.ip());
             }
             return Ok(addresses.advertised);
         }
-        let mut roots = self.root.addresses();
-        roots.dedup_by_key(|address| address.ip());
-        // The address that reached the root is known to work, unless the root is on this host.
-        let source = Some(local.ip()).filter(|&ip| !ip.is_loopback() && !is_link_local(ip));
-        match (source, roots.len()) {
-            // On the root's own host, its name may mean another network than it does elsewhere.
-            (Some(source), 0) if source == root.ip() => {
-                let named: Vec<_> = [source].into_iter().chain(other_family(source)).collect();
-                let mut others = self.settings.addresses(&[])?.advertised;
-                others.retain(|ip| !named.contains(ip));
-                Ok([named, others].concat())
-            }
-            // Other hosts may have resolved the name in the other family.
-            (Some(source), 0) => Ok([source].into_iter().chain(other_family(source)).collect()),
-            (Some(source), 1) => Ok(vec![source]),
-            _ => {
-                let roots = if roots.len() > 1 { roots } else { vec![root] };
-                let source = source.filter(|&ip| ip != root.ip());
-                let mut advertised = self.settings.addresses(&roots)?.advertised;
-                advertised.retain(|&ip| Some(ip) != source);
-                Ok(source.into_iter().chain(advertised).collect())
-            }
-        }
+        self.settings.addresses_after_dial(local.ip(), root, &self.root.addresses())
     }
 
     /// What else a dial to the root can try, on the root's own host. A name that has no address is a
@@ -277,8 +261,13 @@ impl Venue {
 
     /// What a dial to a rank on another host tries.
     pub(super) fn remote_targets(&self, contact: &Contact) -> Vec<Target> {
-        let ips: Vec<IpAddr> =
+        let mut ips: Vec<IpAddr> =
             contact.addresses.iter().copied().filter(|ip| !ip.is_loopback()).collect();
+        // The root's host cannot know at which of its addresses we reached it. That one works, so it
+        // goes first, unless the user has named an interface.
+        if self.addresses.as_ref().is_none_or(|own| own.named.is_empty()) {
+            ips.sort_by_key(|ip| Some(ip) != self.root_reached_at.get());
+        }
         match &self.addresses {
             Some(own) => {
                 own.targets(&ips, contact.port, Some(contact.device_port).filter(|&port| port != 0))
@@ -300,12 +289,4 @@ impl RootPlace {
             RootPlace::Fixed(root) => root.addresses(),
         }
     }
-}
-
-/// An address of the other family on the interface that holds `ip`.
-fn other_family(ip: IpAddr) -> Option<IpAddr> {
-    let host = Host::read().ok()?;
-    let usable =
-        host.interface_of(ip)?.addresses.iter().filter(|a| !a.tentative && !is_link_local(a.ip));
-    usable.filter(|a| a.ip.is_ipv6() != ip.is_ipv6()).min_by_key(|a| a.fleeting).map(|a| a.ip)
 }
