@@ -27,7 +27,8 @@ mod typed;
 
 pub use host::{Address, Family, Host, Interface, Kind, is_link_local};
 pub use kernel::{
-    Neighbour, Route, interface_index, interface_name, neighbour, route, route_from, route_through,
+    Neighbour, Route, interface_index, interface_name, nccl_rdma_port, neighbour, route,
+    route_from, route_through,
 };
 pub use select::{Candidate, Needs, Reason, Selection, Selector, Skipped};
 pub use target::{Node, Target};

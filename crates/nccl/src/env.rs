@@ -7,8 +7,7 @@ use rankwire_proto::Result;
 use rankwire_socket::SocketSettings;
 use rankwire_socket::settings::Sources;
 
-use crate::nics::Nics;
-use crate::rdma;
+use crate::nics::{Nics, rdma_port};
 
 /// The variable that the plugin answers for.
 pub(crate) const VARIABLE: &CStr = c"NCCL_SOCKET_IFNAME";
@@ -33,7 +32,7 @@ impl Answers {
             CString::new(format!("={}", names.join(","))).expect("an interface's name has no NUL")
         };
         // Beside RDMA, sockets only set up its connections, on one NIC.
-        let for_data = if rdma::usable_port().is_some() { &names[..1] } else { &names };
+        let for_data = if rdma_port().is_some() { &names[..1] } else { &names };
         // With NCCL_COMM_ID, the bootstrap goes by that address's subnet and does not ask.
         let bootstrap_asks = std::env::var_os("NCCL_COMM_ID").is_none();
         Ok(Self {

@@ -13,6 +13,5 @@ mod env;
 mod log;
 pub mod net;
 mod nics;
-mod rdma;
 pub mod stream;
 mod sys;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rankwire_iface::{Candidate, Host, Kind, Needs, Route, Selection, Target, is_link_local};
+use rankwire_iface::{Candidate, Needs, Route, Selection, Target, is_link_local};
 use rankwire_proto::error::Phase;
 use rankwire_proto::{Cause, Error, Result};
 use rankwire_socket::lookup::resolve_within;
@@ -36,33 +36,20 @@ impl Nics {
             return Err(no_interface(sources, &selection));
         };
         let are_named = selector.names_interfaces();
-        let source = route.and_then(|route| route.source).filter(|&source| {
-            are_named && !selector.excludes_interfaces() && is_like(source, best.address)
-        });
-        let mut all = selection.selected;
-        all.retain(|nic| is_like(nic.address, best.address));
-        all.retain(|nic| are_named || is_same_fabric(&host, nic, &best));
+        let source = route
+            .and_then(|route| route.source)
+            .filter(|&source| are_named && !selector.excludes_interfaces() && best.is_like(source));
+        let mut all = selection.like_the_best(&host, are_named);
         all.truncate(MAX_NICS);
         Ok(Self { all, are_named, last_resort: source.unwrap_or(best.address) })
     }
 }
 
-/// NCCL pairs any NIC of one host with any of another, so all must be of one family and scope.
-fn is_like(a: IpAddr, b: IpAddr) -> bool {
-    let class = |ip: IpAddr| (ip.is_ipv4(), ip.is_loopback(), is_link_local(ip));
-    class(a) == class(b)
-}
-
-/// By itself NCCL uses either InfiniBand's interfaces or the others. It also uses tunnels and
-/// bridges, and hangs on them, so those are kept only beside their like.
-fn is_same_fabric(host: &Host, nic: &Candidate, best: &Candidate) -> bool {
-    let kind = |nic: &Candidate| match host.interface(nic.index).map(|interface| interface.kind) {
-        _ if nic.name.starts_with("ib") => Some(Kind::InfiniBand),
-        // A container's NIC is a veth.
-        Some(Kind::Veth) => Some(Kind::Ethernet),
-        kind => kind,
-    };
-    kind(nic) == kind(best)
+/// The RDMA port that NCCL would use. To see one that NCCL cannot open costs a job only this plugin,
+/// and to miss one would cost most of its bandwidth.
+pub(crate) fn rdma_port() -> Option<String> {
+    // NCCL has put its conf files into the environment, so this is just what it reads itself.
+    rankwire_iface::nccl_rdma_port(|name| std::env::var(name).unwrap_or_default())
 }
 
 fn route_to_root(sources: &Sources) -> Option<Route> {

@@ -2,12 +2,14 @@
 
 mod netlink;
 mod rdma;
+mod rdma_port;
 mod route;
 mod snapshot;
 mod sys;
 
 use nix::net::if_::{if_indextoname, if_nametoindex};
 
+pub use self::rdma_port::nccl_rdma_port;
 pub use self::route::{
     Neighbour, Route, drops_replies, neighbour, route, route_from, route_through,
 };

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::Family;
+use crate::{Family, Host, Kind, is_link_local};
 
 /// Every interface of a host, as either selected or skipped.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -60,6 +60,39 @@ pub enum Reason {
     Container,
     /// It is loopback, was not named, and there is something better.
     Loopback,
+}
+
+impl Selection {
+    /// The best candidate, and the others that NCCL may spread its traffic over. With `are_named`,
+    /// the user has asked for them, so they may be of any kind.
+    pub fn like_the_best(&self, host: &Host, are_named: bool) -> Vec<Candidate> {
+        let Some(best) = self.selected.first() else { return Vec::new() };
+        let fits = |nic: &&Candidate| {
+            best.is_like(nic.address) && (are_named || is_same_fabric(host, nic, best))
+        };
+        self.selected.iter().filter(fits).cloned().collect()
+    }
+}
+
+impl Candidate {
+    /// Whether `ip` is of this one's family and scope. NCCL pairs any NIC of one host with any of
+    /// another, so all must be.
+    pub fn is_like(&self, ip: IpAddr) -> bool {
+        let class = |ip: IpAddr| (ip.is_ipv4(), ip.is_loopback(), is_link_local(ip));
+        class(self.address) == class(ip)
+    }
+}
+
+/// By itself NCCL uses either InfiniBand's interfaces or the others. It also uses tunnels and
+/// bridges, and hangs on them, so those are kept only beside their like.
+fn is_same_fabric(host: &Host, nic: &Candidate, best: &Candidate) -> bool {
+    let kind = |nic: &Candidate| match host.interface(nic.index).map(|interface| interface.kind) {
+        _ if nic.name.starts_with("ib") => Some(Kind::InfiniBand),
+        // A container's NIC is a veth.
+        Some(Kind::Veth) => Some(Kind::Ethernet),
+        kind => kind,
+    };
+    kind(nic) == kind(best)
 }
 
 impl Reason {

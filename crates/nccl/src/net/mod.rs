@@ -29,8 +29,8 @@ pub(crate) use self::device::Device;
 pub use self::handle::HANDLE_LEN;
 use self::options::Options;
 use self::watchdog::Watchdog;
-use crate::nics::Nics;
-use crate::{log, rdma};
+use crate::log;
+use crate::nics::{Nics, rdma_port};
 
 /// The transport's name, for `NCCL_NET`.
 pub const NAME: &str = "rankwire";
@@ -79,7 +79,7 @@ pub(crate) fn reason_to_decline() -> Option<Error> {
     if std::env::var("NCCL_NET").is_ok_and(|name| name.eq_ignore_ascii_case(NAME)) {
         return None;
     }
-    let port = rdma::usable_port()?;
+    let port = rdma_port()?;
     let summary = "the net plugin is not used, because this host has RDMA and the plugin only TCP";
     Some(
         Error::new(Cause::BadSetting, summary)

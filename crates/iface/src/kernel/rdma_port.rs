@@ -3,13 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-/// The first port that NCCL could use, such as `mlx5_0:1`.
+/// The first RDMA port that NCCL could use, such as `mlx5_0:1`. `variable` gives NCCL's variables,
+/// and nothing for one that is unset.
 ///
-/// NCCL also needs libibverbs and the device's file. They are not looked for: to say that there is
-/// RDMA costs a job only this plugin, and to miss it would cost most of its bandwidth.
-pub(crate) fn usable_port() -> Option<String> {
-    // NCCL has put its conf files into the environment, so this is just what it reads itself.
-    let variable = |name| std::env::var(name).unwrap_or_default();
+/// NCCL also needs libibverbs and the device's file, which are not looked for.
+pub fn nccl_rdma_port(variable: impl Fn(&str) -> String) -> Option<String> {
     if is_set(&variable("NCCL_IB_DISABLE")) {
         return None;
     }
