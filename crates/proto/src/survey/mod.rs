@@ -5,8 +5,18 @@
 //!
 //! Each host makes an [`Offer`]. The [`Plan`] says who dials what, and how long it waits.
 //! [`Reach::judge`] then turns every host's [`Outcome`]s into a [`Standing`] for each address.
+//!
+//! That is enough to choose an interface. A preflight goes on: [`Forecast::judge`] says whether a
+//! library would start on the interfaces that it picks itself, and which hosts are to blame if not.
+//! [`Trials`] schedules the measurements of a rail, and finds the outliers.
 
+mod blame;
+mod fault;
+mod forecast;
 mod plan;
+mod ports;
+mod quality;
+mod rails;
 mod reach;
 #[cfg(test)]
 mod tests;
@@ -16,7 +26,12 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::plan::{Coverage, MAX_LISTENERS, Plan, Probe};
+pub use self::fault::{Fault, Subject};
+pub use self::forecast::{Forecast, Usage, by_value};
+pub use self::plan::{Coverage, MAX_LISTENERS, Plan, Probe, Scope};
+pub use self::ports::{Captured, KernelPorts, Ports};
+pub use self::quality::{Quality, Sample, Transfer, Trials, show_bandwidth};
+pub use self::rails::{Dial, Rail};
 pub use self::reach::{Doubt, Reach, Standing};
 use crate::Cause;
 
@@ -30,7 +45,7 @@ pub struct Offer {
     pub host: String,
     /// What its listeners send.
     pub token: Token,
-    /// Best first. Any past [`MAX_LISTENERS`] are ignored.
+    /// Best first. Any past the [`Scope`]'s limit are ignored.
     pub listeners: Vec<Listener>,
 }
 
@@ -47,8 +62,25 @@ pub struct Listener {
     pub zone: u32,
     /// The port that the kernel gave.
     pub port: u16,
-    /// Whether a setting of the user's asks for it.
-    pub named: bool,
+    /// How many bytes it sends after the token, to find a path that loses full-sized packets.
+    pub padding: u16,
+    /// Why it is tried.
+    pub purpose: Purpose,
+}
+
+/// Why a listener is tried, which decides who dials it and how long they wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// It is one of the host's candidates.
+    Spare,
+    /// A setting of the user's asks for it.
+    Named,
+    /// A library would use it, whether or not it works.
+    Needed,
+    /// It is one more of the kernel's ports, on an address that has a listener already.
+    OtherPort,
+    /// It is on the port at which `NCCL_COMM_ID` puts NCCL's root.
+    RootPort,
 }
 
 /// How one probe ended.
@@ -71,6 +103,8 @@ pub enum Outcome {
     NoRoute,
     /// Something else answered.
     Stranger,
+    /// The right host answered, and then a full-sized packet never came.
+    Stalled,
 }
 
 impl Listener {
@@ -83,9 +117,19 @@ impl Listener {
         }
     }
 
+    /// Whether it stands for its address, and not for one port of it.
+    pub fn is_main(&self) -> bool {
+        !matches!(self.purpose, Purpose::OtherPort | Purpose::RootPort)
+    }
+
     /// Whether the two look like ports on one network.
     fn shares_rail(&self, other: &Self) -> bool {
-        self.interface == other.interface || self.subnet() == other.subnet()
+        self.likeness(other) > 0
+    }
+
+    /// How much the two look so. A subnet says more than a name does.
+    fn likeness(&self, other: &Self) -> u8 {
+        2 * u8::from(self.subnet() == other.subnet()) + u8::from(self.interface == other.interface)
     }
 
     /// The subnet, as its family, its length and its leading bits.
@@ -100,7 +144,7 @@ impl Listener {
 }
 
 impl Outcome {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Reached,
         Self::Outrun,
         Self::Silent,
@@ -109,6 +153,7 @@ impl Outcome {
         Self::Absent,
         Self::NoRoute,
         Self::Stranger,
+        Self::Stalled,
     ];
 
     /// The outcome that `outcome as u8` stands for. A byte that is none counts as a failure.
@@ -116,7 +161,8 @@ impl Outcome {
         Self::ALL.get(usize::from(byte)).copied().unwrap_or(Self::Silent)
     }
 
-    fn cause(self) -> Cause {
+    /// The cause that a failure of this kind is reported with.
+    pub fn cause(self) -> Cause {
         match self {
             Self::Reached | Self::Outrun | Self::Silent => Cause::NoAnswer,
             Self::Refused => Cause::Refused,
@@ -124,6 +170,7 @@ impl Outcome {
             Self::Absent => Cause::HostAbsent,
             Self::NoRoute => Cause::NoRoute,
             Self::Stranger => Cause::NotAPeer,
+            Self::Stalled => Cause::MtuBlackHole,
         }
     }
 
@@ -138,6 +185,7 @@ impl Outcome {
             Self::Absent => "the link carries no IP traffic, or the hosts are on different links",
             Self::NoRoute => "that network does not join these hosts",
             Self::Stranger => "a proxy or a NAT rule takes the connection, or the address repeats",
+            Self::Stalled => "a switch or a router on the way has a smaller MTU than the hosts",
         }
     }
 }
@@ -153,6 +201,7 @@ impl fmt::Display for Outcome {
             Self::Absent => "gave no ARP or NDP answer to",
             Self::NoRoute => "has no route from",
             Self::Stranger => "leads to something else from",
+            Self::Stalled => "gets only small packets through to",
         })
     }
 }

@@ -1,16 +1,14 @@
 //! What the outcomes of all probes say about each address, and about the hosts at fault.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use foldhash::HashSet;
 
+use super::blame::{Blame, Connects};
 use super::{Listener, Outcome, Plan, Probe};
 use crate::error::Phase;
 use crate::{Cause, Error};
-
-/// A message names this many hosts, and counts the rest.
-const HOSTS_SHOWN: usize = 6;
 
 /// The judgement of a survey.
 #[derive(Debug)]
@@ -142,7 +140,8 @@ impl<'a> Reach<'a> {
         let probe = self.find(host, ip)?;
         let (_, outcome) = self.failures(probe).next()?;
         let alike = self.failures(probe).filter(|failure| failure.1 == outcome);
-        Some(format!("{outcome} {}", self.names(alike.map(|(from, _)| from).collect())))
+        let diallers: Vec<_> = alike.map(|(from, _)| from).collect();
+        Some(format!("{outcome} {}", self.plan.names(&diallers)))
     }
 
     /// The diagnosis for a `host` on which none of these interfaces works.
@@ -169,32 +168,35 @@ impl<'a> Reach<'a> {
         let rail: Vec<_> = probes.iter().map(|&probe| self.plan.listener(probe)).collect();
         let suspects = self.suspects(|listener| rail.iter().any(|l| l.shares_rail(listener)));
         if !suspects.is_empty() && suspects.len() < self.dials.len() {
-            let names = self.names(suspects);
+            let names = self.plan.names(&suspects);
             error = error.with_note(format!("every pair of hosts that failed includes {names}"));
         }
         error.with_note(self.plan.coverage().to_string()).with_phase(Phase::Setup)
     }
 
-    /// The few hosts that explain every pair which cannot connect to any listener `on_rail`. Hosts
-    /// that explain as much as each other are named together.
+    /// The few hosts that explain every pair which cannot connect to any listener `on_rail`. Where
+    /// either host of a pair could be at fault, both are named.
     pub fn suspects(&self, on_rail: impl Fn(&Listener) -> bool) -> Vec<usize> {
-        let mut connects = BTreeMap::<_, bool>::new();
+        let mut connects = Connects::new();
         for (to, offer) in self.plan.offers().iter().enumerate() {
             let dials = offer.listeners.iter().zip(&self.dials[to]).filter(|(l, _)| on_rail(l));
             for &(from, outcome) in dials.flat_map(|(_, dials)| dials) {
                 *connects.entry([from, to]).or_default() |= outcome == Outcome::Reached;
             }
         }
-        connects.retain(|_, connects| !*connects);
-        let mut suspects = BTreeSet::new();
-        while !connects.is_empty() {
-            let mut broken = vec![0usize; self.dials.len()];
-            connects.keys().flatten().for_each(|&host| broken[host] += 1);
-            let most = broken.iter().copied().max().unwrap_or_default();
-            suspects.extend((0..broken.len()).filter(|&host| broken[host] == most));
-            connects.retain(|pair, _| pair.iter().all(|host| !suspects.contains(host)));
-        }
-        suspects.into_iter().collect()
+        let blame = Blame::of(self.dials.len(), &connects);
+        let suspects = blame.hosts.into_iter().chain(blame.pairs.into_iter().flatten());
+        suspects.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The plan that was judged.
+    pub fn plan(&self) -> &'a Plan {
+        self.plan
+    }
+
+    /// Who dialled `probe`'s listener, and how that ended.
+    pub(super) fn dials(&self, probe: Probe) -> &[(usize, Outcome)] {
+        &self.dials[probe.host][probe.listener]
     }
 
     fn working(&self, host: usize) -> impl Iterator<Item = &Listener> {
@@ -203,22 +205,13 @@ impl<'a> Reach<'a> {
             .filter(move |listener| matches!(self.standing(host, listener.ip), Standing::Works(_)))
     }
 
-    fn find(&self, host: usize, ip: IpAddr) -> Option<Probe> {
+    pub(super) fn find(&self, host: usize, ip: IpAddr) -> Option<Probe> {
         let listener = self.plan.offers()[host].listeners.iter().position(|l| l.ip == ip)?;
         Some(Probe { host, listener })
     }
 
     fn failures(&self, probe: Probe) -> impl Iterator<Item = (usize, Outcome)> {
-        let dials = self.dials[probe.host][probe.listener].iter().copied();
+        let dials = self.dials(probe).iter().copied();
         dials.filter(|&(_, outcome)| outcome != Outcome::Reached)
-    }
-
-    fn names(&self, hosts: Vec<usize>) -> String {
-        let shown = hosts.iter().take(HOSTS_SHOWN).map(|&host| &*self.plan.offers()[host].host);
-        let shown = shown.collect::<Vec<_>>().join(", ");
-        match hosts.len().saturating_sub(HOSTS_SHOWN) {
-            0 => shown,
-            more => format!("{shown} and {more} more"),
-        }
     }
 }

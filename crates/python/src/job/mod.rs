@@ -74,6 +74,11 @@ impl Job {
         let values = UserValues::read();
         let survey =
             wait_on_thread(py, &self.cancel(), || Survey::take_with(&self.0.group, &values))?;
+        if self.0.group.rank() == 0 {
+            for finding in survey.findings() {
+                tracing::warn!("{finding}");
+            }
+        }
         let mut failures = BTreeMap::new();
         for library in Library::ALL {
             if let Err(failure) = survey.verdict(library) {

@@ -31,6 +31,11 @@ pub fn must_agree(mut config: Config) -> Result<Config> {
     Ok(config)
 }
 
+/// Whether [`must_agree`] compares the variable `name`.
+pub fn is_agreed(name: &str) -> bool {
+    MUST_AGREE.iter().any(|(agreed, _)| *agreed == name)
+}
+
 fn normalise(value: &str, default: &str) -> String {
     let value = value.to_ascii_lowercase();
     if default.is_empty() {

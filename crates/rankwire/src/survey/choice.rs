@@ -73,7 +73,8 @@ impl Chooser {
         self.wishes[library as usize].as_ref()
     }
 
-    fn choose_unasked(&self, library: Library, reach: &Reach, host: usize) -> Vec<Nic> {
+    /// What [`choose`](Self::choose) would give if the user had not set `library`'s variable.
+    pub(super) fn choose_unasked(&self, library: Library, reach: &Reach, host: usize) -> Vec<Nic> {
         let best = |nics: &[Nic]| pick(nics, |addresses| reach.best(host, addresses));
         let mut chosen = match &self.preference {
             // People put Gloo on a slow network, and do not mean NCCL's data to go there.

@@ -1,17 +1,28 @@
 //! The survey's collectives. Only the first rank of each host has an offer and outcomes to give.
 
-use rankwire_proto::survey::{Offer, Outcome, Plan};
+use rankwire_proto::survey::{Outcome, Plan};
 use rankwire_proto::{Cause, Error, RankSet, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::{Choices, Library};
 use crate::Group;
 
-/// Every host's offer.
-pub(super) fn offers(group: &Group, own: Option<Offer>) -> Result<Vec<Offer>> {
-    let own = own.map(|offer| postcard::to_stdvec(&offer)).transpose().map_err(unreadable)?;
-    let all = group.allgather_each(&own.unwrap_or_default())?;
-    let of_host = |host| postcard::from_bytes(&all[first_rank(group, host)?]).map_err(unreadable);
-    (0..group.host_count()).map(of_host).collect()
+/// What ranks can exchange.
+pub(super) trait Message: Serialize + DeserializeOwned {}
+
+impl<T: Serialize + DeserializeOwned> Message for T {}
+
+/// What the first rank of each host has, in the order of hosts.
+pub(super) fn of_hosts<T: Message>(group: &Group, own: Option<T>) -> Result<Vec<T>> {
+    let all = gather(group, own.as_ref())?;
+    (0..group.host_count()).map(|host| parse(&all[first_rank(group, host)?])).collect()
+}
+
+/// What each of `ranks` has. Every rank gives its own, and may ask for different ones.
+pub(super) fn of_ranks<T: Message>(group: &Group, own: &T, ranks: &[u32]) -> Result<Vec<T>> {
+    let all = gather(group, Some(own))?;
+    ranks.iter().map(|&rank| parse(&all[rank as usize])).collect()
 }
 
 /// Every host's outcomes. Hosts are numbered in the order of their first ranks, so they come in turn.
@@ -30,13 +41,21 @@ pub(super) fn outcomes(group: &Group, plan: &Plan, own: &[Outcome]) -> Result<Ve
 }
 
 /// Makes this rank's choices fit the others'. A library that fails on any rank fails on all, with
-/// the diagnosis of the first such rank.
-pub(super) fn choices(group: &Group, mut own: Choices) -> Result<Choices> {
-    // How many interfaces each rank has for each library. None is a failure.
-    let mut counts = vec![[0u8; Library::ALL.len()]; group.size() as usize];
-    counts[group.rank() as usize] = own.each_ref().map(|choice| {
-        choice.as_ref().map_or(0, |nics| u8::try_from(nics.len()).unwrap_or(u8::MAX))
-    });
+/// the diagnosis of the first such rank. It also tells whether any rank `has_findings`, which spares
+/// a healthy job a collective.
+pub(super) fn choices(
+    group: &Group,
+    mut own: Choices,
+    has_findings: bool,
+) -> Result<(Choices, bool)> {
+    // How many interfaces each rank has for each library, where none is a failure. The flag follows.
+    const FLAG: usize = Library::ALL.len();
+    let mut counts = vec![[0u8; FLAG + 1]; group.size() as usize];
+    let own_counts = &mut counts[group.rank() as usize];
+    for (count, choice) in own_counts.iter_mut().zip(&own) {
+        *count = choice.as_ref().map_or(0, |nics| u8::try_from(nics.len()).unwrap_or(u8::MAX));
+    }
+    own_counts[FLAG] = has_findings.into();
     group.allgather(counts.as_flattened_mut())?;
 
     for (library, choice) in Library::ALL.into_iter().zip(&mut own) {
@@ -56,14 +75,21 @@ pub(super) fn choices(group: &Group, mut own: Choices) -> Result<Choices> {
             nics.truncate(counts().min().unwrap_or(1).into());
         }
     }
-    Ok(own)
+    Ok((own, counts.iter().any(|counts| counts[FLAG] != 0)))
 }
 
 /// Gives every rank the error that `root` has.
 fn share(group: &Group, root: u32, error: Option<&Error>) -> Result<Error> {
-    let own = error.map(postcard::to_stdvec).transpose().map_err(unreadable)?;
-    let all = group.allgather_each(&own.unwrap_or_default())?;
-    postcard::from_bytes(&all[root as usize]).map_err(unreadable)
+    parse(&gather(group, error)?[root as usize])
+}
+
+fn gather(group: &Group, own: Option<&impl Message>) -> Result<Vec<Vec<u8>>> {
+    let own = own.map(postcard::to_stdvec).transpose().map_err(unreadable)?;
+    group.allgather_each(&own.unwrap_or_default())
+}
+
+fn parse<T: Message>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(unreadable)
 }
 
 fn first_rank(group: &Group, host: usize) -> Result<usize> {

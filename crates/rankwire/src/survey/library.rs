@@ -9,6 +9,9 @@ use super::nics::{Nic, Nics};
 use crate::Settings;
 use crate::config::Source;
 
+/// How many interfaces NCCL uses, and how many names it reads from a list.
+pub(super) const NCCL_MAX_IFS: usize = 16;
+
 /// A library that makes plain connections, from an interface or address that a variable gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -153,13 +156,14 @@ fn read_address(value: &str, nics: &Nics) -> (Vec<Nic>, bool) {
 }
 
 /// NCCL's own matching: "^" and then "=" may lead a list of prefixes.
-fn nccl_takes(value: &str, name: &str) -> bool {
+pub(super) fn nccl_takes(value: &str, name: &str) -> bool {
     let (excludes, list) = value.strip_prefix('^').map_or((false, value), |list| (true, list));
     let (exact, list) = list.strip_prefix('=').map_or((false, list), |list| (true, list));
     // What follows a colon is a port, which no interface has.
-    let mut items = list.split(',').filter_map(|item| item.split(':').next());
+    let items = list.split(',').filter_map(|item| item.split(':').next());
+    let mut items = items.filter(|item| !item.is_empty()).take(NCCL_MAX_IFS).peekable();
     let matches = |item| if exact { name == item } else { name.starts_with(item) };
-    items.any(|item| !item.is_empty() && matches(item)) != excludes
+    (items.peek().is_none() || items.any(matches)) != excludes
 }
 
 impl fmt::Display for Library {

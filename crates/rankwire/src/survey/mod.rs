@@ -11,13 +11,19 @@
 //! trainer.envs(survey.exports().iter().cloned());
 //! # Ok::<(), rankwire::Error>(())
 //! ```
+//!
+//! A [`preflight`] makes the same probes to tell what NCCL and Gloo would do with no such help.
 
 mod agreement;
 mod choice;
 mod exchange;
+mod hazards;
 mod library;
 mod nics;
+mod ports;
+pub mod preflight;
 mod probe;
+mod routes;
 #[cfg(test)]
 mod tests;
 
@@ -25,11 +31,11 @@ use std::net::IpAddr;
 
 use rankwire_iface::{Host, Selector, route};
 pub use rankwire_proto::survey::Coverage;
-use rankwire_proto::survey::{Listener, Offer, Outcome, Plan, Reach};
+use rankwire_proto::survey::{Fault, Listener, Offer, Outcome, Plan, Reach, Scope};
 use rankwire_proto::{Error, Result, printable};
 use rankwire_socket::os_error;
 
-pub use self::agreement::must_agree;
+pub use self::agreement::{is_agreed, must_agree};
 use self::choice::Chooser;
 pub use self::library::{Library, UserValues};
 use self::nics::{Nic, Nics};
@@ -54,6 +60,7 @@ pub struct Survey {
     /// By rank.
     addresses: Vec<Option<IpAddr>>,
     coverage: Option<Coverage>,
+    findings: Vec<Error>,
     summary: String,
 }
 
@@ -88,11 +95,12 @@ impl Survey {
         let listeners: Vec<Listener> = trusted.map(|nic| nic.listener(false)).collect();
 
         // A root elsewhere is a second host, beside which loopback does not work.
-        let mut offers = vec![Offer { host: chooser.host_name.clone(), listeners, token: [0; _] }];
+        let mut offers =
+            vec![Offer { host: chooser.host_name.clone(), listeners, ..Offer::default() }];
         if route.is_some_and(|route| !route.local) {
             offers.push(Offer::default());
         }
-        let plan = Plan::new(offers);
+        let plan = Plan::new(offers, Scope::START);
         let reach = Reach::judge(&plan, std::iter::repeat(Outcome::Reached));
         let choices = Library::ALL.map(|library| chooser.choose(library, &reach, 0));
         Ok(Self::new(&chooser, &choices, vec![reach.address(0)], &format!("{reason}, untried")))
@@ -119,6 +127,12 @@ impl Survey {
         self.coverage
     }
 
+    /// What may hurt NCCL on the interfaces that were chosen: a route by another NIC, and captured
+    /// ports. All ranks get the same.
+    pub fn findings(&self) -> &[Error] {
+        &self.findings
+    }
+
     /// One line that says what this rank has chosen, on what evidence, and what does not work.
     pub fn summary(&self) -> String {
         printable(&self.summary).into_owned()
@@ -132,22 +146,30 @@ impl Survey {
             0 => Some(Responder::start(chooser.host_name.clone(), chooser.to_try(own))?).unzip(),
             _ => (None, None),
         };
-        let plan = Plan::new(exchange::offers(group, offer)?);
+        let plan = Plan::new(exchange::of_hosts(group, offer)?, Scope::START);
 
-        let mut hurry = true;
-        let (reach, choices) = loop {
+        let (mut hurry, limit) = (true, probe::time_allowed(group.settings()));
+        let (reach, choices, hazards) = loop {
             let outcomes = match group.local_rank() {
-                0 => probe::dial(&plan, host, hurry, group.settings())?,
+                0 => probe::dial(&plan, host, hurry, limit, group.settings())?,
                 _ => Vec::new(),
             };
             let reach = Reach::judge(&plan, exchange::outcomes(group, &plan, &outcomes)?);
             let choices = Library::ALL.map(|library| chooser.choose(library, &reach, host));
-            let choices = exchange::choices(group, choices)?;
+            let own = match (group.local_rank(), &choices[Library::Nccl as usize]) {
+                (0, Ok(nics)) => Some(hazards::find(group, &plan, nics, chooser.nics.host())?),
+                (0, Err(_)) => Some(Vec::new()),
+                _ => None,
+            };
+            let has_hazards = own.as_ref().is_some_and(|own| !own.is_empty());
+            let (choices, any_has_hazards) = exchange::choices(group, choices, has_hazards)?;
             // A job is never refused over an address that was merely slow.
             let was_hurried = |rank| group.host_of(rank).is_ok_and(|host| reach.was_hurried(host));
             let mut failures = choices.iter().filter_map(|choice| choice.as_ref().err());
             if !(hurry && failures.any(|failure| failure.ranks.iter().any(was_hurried))) {
-                break (reach, choices);
+                let hazards =
+                    if any_has_hazards { exchange::of_hosts(group, own)? } else { Vec::new() };
+                break (reach, choices, hazards);
             }
             hurry = false;
         };
@@ -160,7 +182,8 @@ impl Survey {
         let rejects: String = rejects.take(REJECTS_SHOWN).collect();
         let evidence = format!("{}{rejects}", plan.coverage());
         let survey = Self::new(&chooser, &choices, addresses.collect::<Result<_>>()?, &evidence);
-        Ok(Self { coverage: Some(plan.coverage()), ..survey })
+        let findings = Fault::findings(&plan, hazards.iter().map(Vec::as_slice));
+        Ok(Self { coverage: Some(plan.coverage()), findings, ..survey })
     }
 
     fn new(
@@ -188,6 +211,7 @@ impl Survey {
             exports: exports.collect(),
             addresses,
             coverage: None,
+            findings: Vec::new(),
             summary: format!("{chosen} on {}: {evidence}", chooser.host_name),
         }
     }

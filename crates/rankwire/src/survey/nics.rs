@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use rankwire_iface::{Address, Family, Host, Interface, Kind, Needs, Selector, is_link_local};
-use rankwire_proto::survey::Listener;
+use rankwire_proto::survey::{Listener, Purpose};
 
 use super::Library;
 
@@ -46,7 +46,16 @@ impl Nic {
     pub(super) fn listener(&self, named: bool) -> Listener {
         let Self { ip, prefix_len, .. } = *self;
         let zone = if self.needs_zone() { self.index } else { 0 };
-        Listener { interface: self.name.clone(), ip, prefix_len, zone, port: 0, named }
+        let purpose = if named { Purpose::Named } else { Purpose::Spare };
+        Listener {
+            interface: self.name.clone(),
+            ip,
+            prefix_len,
+            zone,
+            port: 0,
+            padding: 0,
+            purpose,
+        }
     }
 
     pub(super) fn needs_zone(&self) -> bool {

@@ -1,17 +1,17 @@
 //! The survey's sockets. They are as plain as NCCL's and Gloo's: a port from the kernel, no binding
 //! to a device or a source address, and no second try.
 //!
-//! A listener sends its host's token and hangs up. A dialler only reads.
+//! A listener sends its host's token and any padding, and hangs up. A dialler only reads.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use rankwire_iface::{Neighbour, neighbour, route};
 use rankwire_proto::Result;
-use rankwire_proto::survey::{Listener, Offer, Outcome, Plan, Probe, Token};
+use rankwire_proto::survey::{Listener, Offer, Outcome, Plan, Probe, Purpose, Token};
 use rankwire_socket::{
     Cancel, Events, MAX_KEY, Poller, Waker, os_error, random_bytes, sparing_stdio, thread,
 };
@@ -32,7 +32,7 @@ struct Attempt {
 }
 
 impl Responder {
-    /// Listens on each address of `listeners` that can be bound.
+    /// Listens on each of `listeners` that can be bound.
     pub(super) fn start(host: String, listeners: Vec<Listener>) -> Result<(Self, Offer)> {
         let (poller, stop) = (Poller::new()?, Cancel::new());
         let waker = Waker::new(&poller, MAX_KEY)?;
@@ -40,14 +40,9 @@ impl Responder {
         let mut offer = Offer { host, token: random_bytes(), listeners: Vec::new() };
         let mut sockets = Vec::new();
         for mut listener in listeners {
-            let socket = match listen(&mut listener) {
-                Ok(socket) => socket,
-                // The address is tentative, or has just gone.
-                Err(error) if error.kind() == ErrorKind::AddrNotAvailable => continue,
-                Err(error) => return Err(os_error("listen for the survey's probes", error)),
-            };
+            let Some(socket) = listen(&mut listener)? else { continue };
             poller.watch(socket.as_fd(), sockets.len() as u64)?;
-            sockets.push(socket);
+            sockets.push((socket, listener.padding));
             offer.listeners.push(listener);
         }
         let (token, stopped) = (offer.token, stop.clone());
@@ -55,7 +50,7 @@ impl Responder {
             let (_waker, mut events) = (waker, Events::with_capacity(sockets.len() + 1));
             while !stopped.is_set() && poller.wait(&mut events, None).is_ok() {
                 let ready = events.iter().filter_map(|event| sockets.get(event.key() as usize));
-                ready.for_each(|socket| answer(socket, &token));
+                ready.for_each(|(socket, padding)| answer(socket, &token, *padding));
             }
         })?;
         Ok((Self { stop, thread: Some(thread) }, offer))
@@ -72,26 +67,49 @@ impl Drop for Responder {
     }
 }
 
-fn listen(listener: &mut Listener) -> io::Result<TcpListener> {
-    let socket = sparing_stdio(|| TcpListener::bind(listener.address()))?;
-    socket.set_nonblocking(true)?;
-    listener.port = socket.local_addr()?.port();
-    Ok(socket)
-}
-
-fn answer(socket: &TcpListener, token: &Token) {
-    while let Ok((mut stream, _)) = sparing_stdio(|| socket.accept()) {
-        // A new socket has room for the token, and a dialler that has gone needs none.
-        let _ = stream.write(token);
+/// A socket that does not block, whose port is filled in. `None` if the address is tentative or has
+/// just gone, or if the listener asks for a port that it cannot have.
+pub(super) fn listen(listener: &mut Listener) -> Result<Option<TcpListener>> {
+    let has_port = listener.port != 0;
+    let mut open = || {
+        let socket = sparing_stdio(|| TcpListener::bind(listener.address()))?;
+        socket.set_nonblocking(true)?;
+        listener.port = socket.local_addr()?.port();
+        io::Result::Ok(socket)
+    };
+    match open() {
+        Ok(socket) => Ok(Some(socket)),
+        Err(error) => match error.kind() {
+            ErrorKind::AddrNotAvailable => Ok(None),
+            ErrorKind::AddrInUse | ErrorKind::PermissionDenied if has_port => Ok(None),
+            _ => Err(os_error("listen for the survey's probes", error)),
+        },
     }
 }
 
+fn answer(socket: &TcpListener, token: &Token, padding: u16) {
+    while let Ok((mut stream, _)) = sparing_stdio(|| socket.accept()) {
+        // A new socket has room for the token, and a dialler that has gone needs none.
+        let _ = stream.write(token);
+        // The token has left in a packet of its own. Whatever fits of the padding will do.
+        if padding > 0 && stream.set_nonblocking(true).is_ok() {
+            let _ = stream.write(&vec![0; padding.into()]);
+        }
+    }
+}
+
+/// How long one rank may keep the others waiting in a collective, short of their timeout.
+pub(super) fn time_allowed(settings: &Settings) -> Duration {
+    settings.timeout().map_or(Duration::MAX, |timeout| timeout / 2)
+}
+
 /// Makes `host`'s probes, all at once. With `hurry`, an address that is slower than another of the
-/// same host is given up early.
+/// same host is given up early. None is waited for longer than `limit`.
 pub(super) fn dial(
     plan: &Plan,
     host: usize,
     hurry: bool,
+    limit: Duration,
     settings: &Settings,
 ) -> Result<Vec<Outcome>> {
     let poller = Poller::new()?;
@@ -102,7 +120,12 @@ pub(super) fn dial(
     let probes: Vec<Probe> = plan.probes(host).collect();
     let mut outcomes = vec![Outcome::Silent; probes.len()];
     let mut attempts = Vec::new();
-    for (index, &probe) in probes.iter().enumerate() {
+    // With two NICs on one subnet, the answer from a named address leaves by the other NIC. If it
+    // had to ask ARP there, it would move that address in our cache, and reset the group's own link.
+    // A probe of the other NIC's address lets the peer learn ours beforehand.
+    let mut in_order: Vec<_> = probes.iter().copied().enumerate().collect();
+    in_order.sort_by_key(|&(_, probe)| plan.listener(probe).purpose != Purpose::Spare);
+    for (index, probe) in in_order {
         match Attempt::start(plan.listener(probe))? {
             Ok(attempt) => {
                 poller.watch(attempt.stream.as_fd(), index as u64)?;
@@ -112,8 +135,6 @@ pub(super) fn dial(
         }
     }
 
-    // The other ranks wait for us in a collective, and must not reach their timeout first.
-    let limit = settings.timeout().map_or(Duration::MAX, |timeout| timeout / 2);
     let (started, mut events) = (Instant::now(), Events::with_capacity(probes.len()));
     loop {
         settings.cancel().map_or(Ok(()), Cancel::check)?;
@@ -134,6 +155,8 @@ pub(super) fn dial(
                 next = Some(next.map_or(left, |next| next.min(left)));
             } else if outrun {
                 outcomes[*index] = Outcome::Outrun;
+            } else if attempt.received.starts_with(&plan.offers()[probe.host].token) {
+                outcomes[*index] = Outcome::Stalled;
             }
             !left.is_zero()
         });
@@ -148,8 +171,7 @@ impl Attempt {
     /// The inner error is a probe that has failed at once. The outer one is this process's own lack.
     fn start(listener: &Listener) -> Result<Result<Self, Outcome>> {
         let address = listener.address();
-        let open = || Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
-        let socket = match sparing_stdio(open) {
+        let socket = match plain_socket(address) {
             Ok(socket) => socket,
             Err(error) if errno(&error) == Errno::EAFNOSUPPORT => {
                 return Ok(Err(Outcome::NoRoute));
@@ -163,9 +185,9 @@ impl Attempt {
     }
 
     fn advance(&mut self, listener: &Listener, token: &Token) -> Option<Outcome> {
-        let missing = (token.len() - self.received.len()) as u64;
+        let missing = (token.len() + usize::from(listener.padding) - self.received.len()) as u64;
         match (&self.stream).take(missing).read_to_end(&mut self.received) {
-            Ok(_) if self.received == token => Some(Outcome::Reached),
+            Ok(_) if self.received.starts_with(token) => Some(Outcome::Reached),
             Ok(_) => Some(Outcome::Stranger),
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             Err(error) => Some(classify(&error, listener.ip)),
@@ -175,6 +197,11 @@ impl Attempt {
     fn is_connected(&self) -> bool {
         self.stream.peer_addr().is_ok()
     }
+}
+
+/// A socket that can dial `address`, and does not block.
+pub(super) fn plain_socket(address: SocketAddr) -> io::Result<Socket> {
+    sparing_stdio(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))
 }
 
 fn errno(error: &io::Error) -> Errno {

@@ -33,7 +33,7 @@ fn outcome(library: Library, value: Option<&str>, family: Option<Family>) -> Str
     let listeners = chooser.to_try(None);
     let docker = chooser.nics.holding([172, 17, 0, 1].into()).unwrap().listener(false);
     let offers = [listeners, vec![docker]].map(|listeners| Offer { listeners, ..Offer::default() });
-    let plan = Plan::new(offers.into());
+    let plan = Plan::new(offers.into(), Scope::START);
     let outcomes = plan.probes(0).chain(plan.probes(1)).map(|probe| {
         let is_dead = plan.listener(probe).interface.starts_with("ib");
         if is_dead { Outcome::Absent } else { Outcome::Reached }

@@ -1,5 +1,8 @@
 //! Seeded random clusters, whose truth is known, against the judgement of their probes.
 
+mod forecast;
+mod quality;
+
 use std::net::{IpAddr, Ipv6Addr};
 
 use fastrand::Rng;
@@ -37,7 +40,7 @@ impl Cluster {
             rng.shuffle(&mut listeners);
             Offer { host: format!("node{host}"), listeners, ..Offer::default() }
         };
-        Self { plan: Plan::new((0..hosts).map(offer).collect()), cuts }
+        Self { plan: Plan::new((0..hosts).map(offer).collect(), Scope::START), cuts }
     }
 
     fn connects(&self, from: usize, to: usize, ip: IpAddr) -> bool {
@@ -68,7 +71,8 @@ fn listener(interface: &str, ip: impl Into<IpAddr>, prefix_len: u8) -> Listener 
         prefix_len,
         zone: 0,
         port: 1,
-        named: false,
+        padding: 0,
+        purpose: Purpose::Spare,
     }
 }
 
@@ -147,7 +151,7 @@ fn the_network_that_works_for_others_gives_the_cause_and_only_haste_earns_a_seco
             vec![listener("ib0", [10, 9, 0, n], 24), listener("eth0", [10, 0, 0, n], 24)];
         Offer { host: format!("node{n}"), listeners, ..Offer::default() }
     };
-    let plan = Plan::new(vec![offer(0), offer(1)]);
+    let plan = Plan::new(vec![offer(0), offer(1)], Scope::START);
     let outcomes = [Outcome::Absent, Outcome::Refused, Outcome::Outrun, Outcome::Reached];
     let reach = Reach::judge(&plan, outcomes);
     let interfaces: Vec<_> =
@@ -161,7 +165,10 @@ fn hosts_lean_to_one_family() {
     let v6 = |host| listener("ib0", Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, host), 64);
     let v4 = |host| listener("eth0", [10, 0, 0, host], 24);
     let offers = [vec![v6(1), v4(1)], vec![v4(2), v6(2)]];
-    let plan = Plan::new(offers.map(|listeners| Offer { listeners, ..Offer::default() }).into());
+    let plan = Plan::new(
+        offers.map(|listeners| Offer { listeners, ..Offer::default() }).into(),
+        Scope::START,
+    );
     let reach = all_reached(&plan);
     assert_eq!([reach.address(0), reach.address(1)], [Some(v6(1).ip), Some(v6(2).ip)]);
 }
@@ -170,7 +177,10 @@ fn hosts_lean_to_one_family() {
 fn loopback_works_on_one_host_only_and_an_untried_address_stays() {
     let (lo, other) = (listener("lo", [127, 0, 0, 1], 8), IpAddr::from([10, 9, 9, 9]));
     let offer = Offer { listeners: vec![lo.clone()], ..Offer::default() };
-    let (one, two) = (Plan::new(vec![offer.clone()]), Plan::new(vec![offer, Offer::default()]));
+    let (one, two) = (
+        Plan::new(vec![offer.clone()], Scope::START),
+        Plan::new(vec![offer, Offer::default()], Scope::START),
+    );
     assert_eq!(all_reached(&one).narrow(0, &[lo.ip, other]), [lo.ip, other]);
     assert_eq!(all_reached(&two).narrow(0, &[lo.ip, other]), [other]);
 }
