@@ -10,6 +10,7 @@ mod kit;
 mod launch;
 mod named_nic;
 mod networks;
+mod preflight;
 mod robustness;
 mod run;
 mod sockets;

@@ -8,6 +8,7 @@ mod ifaces;
 mod link;
 mod listen;
 mod output;
+mod place;
 mod run;
 mod status;
 
@@ -37,7 +38,7 @@ Once `run` has started its command, the status is the command's.";
 enum Command {
     /// Start a job's command on an interface that works, and name the rank that fails
     Run(run::Args),
-    /// Join a job, run each kind of call, and report hosts, interfaces, timings and findings
+    /// Tell whether NCCL, Gloo and rankwire would start in this job, and name the bad hosts
     Check(check::Args),
     /// Show which interfaces the selector picks, and why it passes over the rest
     Ifaces(ifaces::Args),

@@ -26,6 +26,10 @@ pub(crate) struct Output {
     relayed: Vec<Value>,
     /// If set, an error takes one line, which starts with this.
     brief: Option<String>,
+    /// Whether another rank tells people of the error.
+    is_silent: bool,
+    /// A line that follows the findings, whatever the outcome.
+    footer: Option<String>,
     success: Option<String>,
 }
 
@@ -68,10 +72,23 @@ impl Output {
         let first_unnamed = (0..nranks).find(|&rank| !error.ranks.contains(rank));
         let explains = error.local.rank.is_none_or(|local| local == rank)
             || first_unnamed.unwrap_or(0) == rank;
-        if !self.json && !explains {
+        if !self.json && !self.is_silent && !explains {
             self.brief = Some(format!("rank {rank}"));
             std::thread::sleep(EXPLAINERS_HEAD_START);
         }
+    }
+
+    /// Call this before a rank fails with what another rank is known to be reporting in the same log.
+    pub(crate) fn leave_to_another_rank(&mut self) {
+        if !self.json {
+            self.is_silent = true;
+            std::thread::sleep(EXPLAINERS_HEAD_START);
+        }
+    }
+
+    /// Sets a line that follows the findings.
+    pub(crate) fn footer(&mut self, text: impl Into<String>) {
+        self.footer = Some(text.into());
     }
 
     /// Prints a line now, with foreign text escaped.
@@ -123,10 +140,15 @@ impl Output {
             for finding in &self.findings {
                 self.print(&format!("{NOTABLE}finding:{NOTABLE:#} {finding}"));
             }
+            if let Some(text) = &self.footer {
+                self.line(text);
+            }
             if let (Ok(()), Some(text)) = (&result, &self.success) {
                 self.print(&format!("{GOOD}ok:{GOOD:#} {}", printable(text)));
             }
-            if let Err(error) = &result {
+            if let Err(error) = &result
+                && !self.is_silent
+            {
                 let brief = |who| Error::new(error.cause, format!("{who}: {}", error.summary));
                 let error = self.brief.as_ref().map_or_else(|| error.clone(), brief);
                 write_whole(io::stderr(), &format!("{BAD}error:{BAD:#} {error}"));

@@ -6,7 +6,7 @@ use super::*;
 #[ignore = "needs root"]
 fn every_descriptor_limit_ends_in_success_or_names_the_limit() {
     // What fails at a limit depends on who is first, so each is tried, and the last is ample.
-    let (least, ample) = (5, 24);
+    let (least, ample) = (5, 40);
     let try_limits = |victim| {
         let cluster = Cluster::new(2);
         for limit in least..=ample {

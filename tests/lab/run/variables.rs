@@ -189,3 +189,22 @@ fn the_net_plugin_is_found_beside_the_command_or_under_its_prefix() {
     host.write("/etc/p/lib/libnccl-net-rankwire.so", "");
     assert_eq!(run.env("LD_LIBRARY_PATH", "/etc/p/lib").run().assert_ok().stdout, "rankwire\n");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_route_by_another_nic_and_a_captured_port_are_warned_of_once() {
+    let hosts = two_rails(4);
+    hosts[1].route("10.9.0.0/25 dev eth0");
+    hosts[2].sysctl("net.ipv4.ip_local_port_range", "32700 60999");
+    hosts[2].nat("output", "fib daddr type local tcp dport 32701 redirect to :9");
+    let job = job(&hosts, 2, "10.0.0.1", "", "true").env("RANKWIRE_IFNAME", "eth0");
+    let ranks = job.env("NCCL_SOCKET_IFNAME", "ib0").run_ok();
+    for text in [
+        "node1, on ib0: NCCL's traffic to node2 would leave by eth0, and not by ib0",
+        "node2: a NAT or firewall rule captures port 32701,",
+        "sysctl -w net.ipv4.ip_local_reserved_ports=30000-32767",
+    ] {
+        assert!(ranks[0].stderr.contains(text), "{:?}", ranks[0]);
+    }
+    assert!(ranks[1..].iter().all(|rank| rank.stderr.is_empty()), "{ranks:?}");
+}

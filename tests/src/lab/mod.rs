@@ -73,6 +73,16 @@ impl Lab {
         self.cluster_at(count, 64, |number| format!("fd00::{number:x}"))
     }
 
+    /// Gives each of `hosts` the NIC `ibN` at 10.1N.0.1/16, 10.1N.0.2/16..., on a new switch.
+    pub fn add_rail(&self, hosts: &[Host], n: u8) -> Switch {
+        let switch = self.switch();
+        for (host, number) in hosts.iter().zip(1..) {
+            let address = Ipv4Addr::from_bits(u32::from_be_bytes([10, 10 + n, 0, 0]) + number);
+            host.add_nic(&format!("ib{n}"), &switch, &[&format!("{address}/16")]);
+        }
+        switch
+    }
+
     fn cluster_at(&self, count: usize, prefix: u8, address: impl Fn(u32) -> String) -> Vec<Host> {
         let nodes: Vec<_> = (1..)
             .take(count)

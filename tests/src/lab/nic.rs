@@ -77,6 +77,13 @@ impl Nic {
         self
     }
 
+    /// Lets it send no faster than `rate`, such as `20mbit`.
+    pub fn throttle(&self, rate: &str) -> &Nic {
+        let tbf = format!("tbf rate {rate} burst 32kb latency 400ms");
+        self.host.sh(&format!("tc qdisc add dev {} root {tbf}", self.name));
+        self
+    }
+
     /// Bytes sent so far, with their headers.
     pub fn sent_bytes(&self) -> u64 {
         self.attribute("statistics/tx_bytes").parse().expect("a counter is a number")

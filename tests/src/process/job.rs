@@ -29,8 +29,13 @@ impl Job {
         Job { ranks: (0..nranks).map(place).collect() }
     }
 
-    /// `rankwire check --rank R --nranks N --json` with these words, such as `--root 10.0.0.1:29500`.
+    /// A [`preflight`](Job::preflight) that passes wherever rankwire's own ranks work.
     pub fn check(hosts: &[Host], per_host: usize, words: &str) -> Job {
+        Job::preflight(hosts, per_host, &format!("--for rankwire {words}"))
+    }
+
+    /// `rankwire check --rank R --nranks N --json` with these words, such as `--root 10.0.0.1:29500`.
+    pub fn preflight(hosts: &[Host], per_host: usize, words: &str) -> Job {
         Job::new(hosts, per_host, |rank, nranks| {
             rankwire(&format!("check --rank {rank} --nranks {nranks} {words}"))
         })

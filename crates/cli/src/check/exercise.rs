@@ -8,8 +8,8 @@ use memmap2::{Advice, MmapMut};
 use rankwire::proxy::{Call, Handler, HandlerError, Op, Request, Step};
 use rankwire::{Cause, Error, Group, Result};
 
-/// The join, and those of [`run`].
-const STEPS: u64 = 7;
+/// The join, a barrier, the survey, and those of [`run`].
+const STEPS: u64 = 8;
 const MESSAGE_BYTES: usize = 1024;
 const PAIR_BYTES: usize = 8;
 const HOLD_PERIOD: Duration = Duration::from_millis(100);
@@ -61,7 +61,14 @@ impl Steps {
         Ok(value)
     }
 
+    /// A way for a long step to say what it is doing.
+    pub(super) fn commentary(&self) -> impl FnMut(&str) + use<> {
+        let bar = self.bar.clone();
+        move |text| bar.set_message(text.to_owned())
+    }
+
     pub(super) fn finish(self) -> Timings {
+        self.bar.finish_and_clear();
         self.timings
     }
 }
@@ -70,7 +77,6 @@ pub(super) fn run(group: &Group, bytes: usize, steps: &mut Steps) -> Result<()> 
     let (rank, nranks) = (group.rank(), group.size());
     let mut all = zeroed(bytes.saturating_mul(nranks as usize))?;
     let pattern = Pattern::new(nranks, bytes.max(MESSAGE_BYTES))?;
-    steps.time("barrier", || group.barrier())?;
 
     let last = nranks - 1;
     let mut message = pattern.of(rank, MESSAGE_BYTES).to_vec();

@@ -50,8 +50,10 @@ pub(super) fn run(
             format!("--bytes={}", args.bytes),
             format!("--hold={}", args.hold.as_secs_f64()),
         ]);
-        command.args(args.root.iter().map(|root| format!("--root={root}")));
-        command.args(args.timeout.iter().map(|timeout| format!("--timeout={timeout}")));
+        command.args(args.place.root.iter().map(|root| format!("--root={root}")));
+        command.args(args.place.timeout.iter().map(|timeout| format!("--timeout={timeout}")));
+        command.args(args.libraries.iter().map(|library| format!("--for={}", library.key())));
+        command.args(args.strict.then_some("--strict"));
         command.env(Setting::JobKey.name(), &key);
         if settings.given(Setting::Log).is_none() {
             // Rank 0 gives the same warnings.

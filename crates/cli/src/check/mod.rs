@@ -1,43 +1,52 @@
-//! `rankwire check`: the preflight. It does what a collective library would, and reports on the job.
+//! `rankwire check`: the preflight. It foretells NCCL's and Gloo's start, does what a collective
+//! library would, and reports on the job.
 
-mod agreement;
+mod differences;
 mod exercise;
+mod judgement;
 mod local;
 mod record;
 mod report;
+mod roll_call;
+mod slurm;
 
 use std::ffi::OsString;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rankwire::config::{Launcher, Setting};
 use rankwire::proxy::Service;
-use rankwire::{Config, Error, Group, Result};
+use rankwire::survey::preflight::{Options, Preflight};
+use rankwire::{Cause, Config, Error, Group, Result, survey};
 
 use self::exercise::{Echo, Steps};
+use self::judgement::{Judgement, Library};
 use self::record::Record;
+use self::roll_call::RollCall;
+use self::slurm::Step;
 use crate::output::Output;
+use crate::place::Place;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const MOST_LOCAL_RANKS: i64 = 16384;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// Whose start must work [default: rankwire,nccl, and gloo too under PyTorch's variables]
+    #[arg(long = "for", value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    libraries: Vec<Library>,
+    /// Also measure bandwidth, round trip, loss and path MTU, and try more pairs and ports
+    #[arg(long)]
+    thorough: bool,
+    /// Fail on any finding
+    #[arg(long)]
+    strict: bool,
     /// Run N ranks on this machine, with no launcher
     #[arg(long, value_name = "N", conflicts_with_all = ["rank", "nranks"])]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MOST_LOCAL_RANKS))]
     local: Option<u32>,
-    /// Where to meet: rank 0's address or name, and perhaps a port
-    #[arg(long, value_name = "ADDR")]
-    root: Option<String>,
-    /// This process's rank, where no launcher gives one
-    #[arg(long, value_name = "R", requires = "nranks")]
-    rank: Option<u32>,
-    /// How many ranks the job has
-    #[arg(long, value_name = "N", requires = "rank")]
-    nranks: Option<u32>,
-    /// Seconds that the join or a call may wait, or "none" [default: RANKWIRE_TIMEOUT, or 60]
-    #[arg(long, value_name = "S")]
-    timeout: Option<String>,
+    #[command(flatten)]
+    place: Place,
     /// Bytes that each rank gives to the allgather
     #[arg(long, value_name = "B", default_value_t = 16384)]
     bytes: usize,
@@ -60,18 +69,12 @@ struct Rank {
 
 /// `program` is the words that start this command again.
 pub(crate) fn run(args: &Args, program: &[OsString], output: &mut Output) -> Result<()> {
-    let mut config = Config::new();
-    if let Some(root) = &args.root {
-        config = config.with_flag(Setting::Root, "--root", root);
-    }
-    if let Some(timeout) = &args.timeout {
-        config = config.with_flag(Setting::Timeout, "--timeout", timeout);
-    }
+    let mut config = args.place.config();
     let settings = config.load()?;
     if settings.given(Setting::Timeout).is_none() {
         config = config.timeout(Some(DEFAULT_TIMEOUT));
     }
-    config = agreement::declare(config, &settings);
+    config = survey::must_agree(config)?;
     if let Some(nranks) = args.local {
         return local::run(args, config, nranks, program, output);
     }
@@ -79,9 +82,9 @@ pub(crate) fn run(args: &Args, program: &[OsString], output: &mut Output) -> Res
         config = config.one_host();
     }
 
-    let rank = match (args.rank, args.nranks) {
-        (Some(rank), Some(nranks)) => Rank { config, rank, nranks, launcher: None },
-        _ => {
+    let rank = match args.place.given() {
+        Some((rank, nranks)) => Rank { config, rank, nranks, launcher: None },
+        None => {
             let advice =
                 "start it with srun, mpirun or torchrun, or give --local N, or --rank and --nranks";
             let launch = settings.launch().map_err(|error| error.with_advice(advice))?;
@@ -100,18 +103,83 @@ pub(crate) fn run(args: &Args, program: &[OsString], output: &mut Output) -> Res
     })
 }
 
+impl Args {
+    fn needs(&self, library: Library) -> bool {
+        if !self.libraries.is_empty() {
+            return self.libraries.contains(&library);
+        }
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        library != Library::Gloo
+            || is_set("MASTER_ADDR")
+            || (is_set("RANK") && is_set("WORLD_SIZE"))
+    }
+
+    fn options(&self, step: Option<&Step>) -> Options {
+        let mut options = Options::default();
+        options.nccl = self.needs(Library::Nccl);
+        options.gloo = self.needs(Library::Gloo);
+        options.thorough = self.thorough;
+        options.host_name = step.map(|step| step.own_node.clone());
+        options
+    }
+}
+
 impl Rank {
     fn check(&self, args: &Args, output: &mut Output) -> Result<()> {
         output.field("rank", self.rank);
         output.field("nranks", self.nranks);
+        let step = Step::read();
+        let options = args.options(step.as_ref());
+        let mut judgement = Judgement::new(args.needs(Library::Rankwire), step.is_some());
+
         // It outlives the group, so that peers hear of a failure from the group first.
         let proxy = Service::new(Echo)?.spawn()?;
         let mut steps = Steps::new(self.rank == 0 && output.is_terminal());
-        let group = steps.time("join", || Group::join(&self.config, self.rank, self.nranks))?;
-        let mut reported = Vec::new();
-        let serving = group.serve_proxy(proxy.control());
-        let result =
-            serving.and_then(|()| self.use_group(&group, args, steps, output, &mut reported));
+        let group = match steps.time("join", || Group::join(&self.config, self.rank, self.nranks)) {
+            Ok(group) => group,
+            Err(error) => {
+                steps.finish();
+                return self.without_group(error, step, &options, judgement, output);
+            }
+        };
+        output.field("local_rank", group.local_rank());
+        output.field("hosts", group.host_count());
+
+        make_room_for_probes(&group);
+        let mut commentary = steps.commentary();
+        let exercised = group.serve_proxy(proxy.control()).and_then(|()| {
+            steps.time("barrier", || group.barrier())?;
+            let survey = || Preflight::take(&group, &options, &mut commentary);
+            judgement.preflight = Some(steps.time("survey", survey)?);
+            exercise::run(&group, args.bytes, &mut steps)
+        });
+        let timings = steps.finish();
+
+        let record = Record::of(&group);
+        let records =
+            exercised.and_then(|()| record::gather(&group, &record, self.rank == 0 || args.strict));
+        let mut reported = &[][..];
+        let result = match records {
+            Ok(records) => {
+                judgement.rankwire = Ok(judgement::describe(&group));
+                judgement.set_findings(&records, args.strict);
+                report::own_part(&record, &timings, output);
+                if self.rank == 0 {
+                    report::network(&judgement, output);
+                    report::whole_job(&group, &records, &timings, self.launcher, output);
+                }
+                reported = &record.findings;
+                // A launcher ends the job when a rank fails, so none does before the report is out.
+                exercise::hold(&group, args.hold).and_then(|()| group.barrier())
+            }
+            Err(error) => {
+                judgement.rankwire = Err(error.clone());
+                if self.rank == 0 {
+                    report::network(&judgement, output);
+                }
+                Err(error)
+            }
+        };
 
         // What is in the job's report has been said once, which is enough for people.
         for finding in group.findings() {
@@ -119,35 +187,65 @@ impl Rank {
                 output.finding(finding);
             }
         }
-        result.inspect_err(|error| group.fail(error.clone()))?;
-        group.close()
+        if let Err(error) =
+            result.inspect_err(|error| group.fail(error.clone())).and_then(|()| group.close())
+        {
+            judgement.rankwire = Err(error);
+        }
+        self.conclude(&judgement, self.rank == 0, output)
     }
 
-    fn use_group(
+    /// Under Slurm, the ranks that have come find out whose nodes have not, and check their own.
+    fn without_group(
         &self,
-        group: &Group,
-        args: &Args,
-        mut steps: Steps,
+        error: Error,
+        step: Option<Step>,
+        options: &Options,
+        mut judgement: Judgement,
         output: &mut Output,
-        reported: &mut Vec<Error>,
     ) -> Result<()> {
-        output.field("local_rank", group.local_rank());
-        output.field("hosts", group.host_count());
-        exercise::run(group, args.bytes, &mut steps)?;
-        let timings = steps.finish();
+        let step = step.filter(|_| error.cause == Cause::MissingRanks);
+        let roll_call = step.and_then(|step| {
+            let roll_call = RollCall::take(self, &step, &error.ranks, options);
+            roll_call.inspect_err(|why| tracing::info!("the roll call has failed: {why}")).ok()
+        });
+        let is_first = (0..self.rank).all(|rank| error.ranks.contains(rank));
+        let reports = if roll_call.is_some() { is_first } else { self.rank == 0 };
+        judgement.rankwire = Err(error);
+        if let Some(RollCall { absences, preflight }) = roll_call {
+            judgement.absences = absences;
+            judgement.preflight = Some(preflight);
+        }
+        if reports {
+            report::network(&judgement, output);
+        }
+        self.conclude(&judgement, reports, output)
+    }
 
-        let record = Record::of(group);
-        report::own_part(&record, &timings, output);
-        let records = record.gather(group)?;
-        *reported = record.findings;
-        if let Some(records) = records {
-            report::whole_job(group, &records, &timings, self.launcher, output);
+    /// The outcome of this process. With `reports`, it has printed the job's report.
+    fn conclude(&self, judgement: &Judgement, reports: bool, output: &mut Output) -> Result<()> {
+        if reports {
+            report::verdicts(judgement, output);
         }
-        exercise::hold(group, args.hold)?;
-        if self.rank == 0 {
-            output.success(report::verdict(group));
+        let Some(mut failure) = judgement.failure() else { return Ok(()) };
+        if reports && !output.is_json() && judgement.rankwire.is_ok() {
+            // The report has just shown it.
+            failure.evidence.notes.clear();
         }
-        Ok(())
+        if !reports && self.launcher.is_some() && judgement.is_common() {
+            output.leave_to_another_rank();
+        }
+        Err(failure)
+    }
+}
+
+/// A host dials all its peers on all its rails at once, which can take over 1,024 descriptors.
+fn make_room_for_probes(group: &Group) {
+    if group.host_count() > 2
+        && let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+    {
+        // If this fails and it matters, the survey says so.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
 }
 

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use rankwire::config::Setting;
 use rankwire::{Cause, Error, Group, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// These keep a record small, since every rank receives them all.
@@ -46,16 +47,20 @@ impl Record {
             findings: group.findings().into_iter().take(MOST_FINDINGS).collect(),
         }
     }
+}
 
-    /// Every rank's record, on rank 0. They go over the links that are open already, so that
-    /// reporting changes nothing of what is reported.
-    pub(super) fn gather(&self, group: &Group) -> Result<Option<Vec<Record>>> {
-        let unreadable = |why: postcard::Error| {
-            Error::new(Cause::CallMismatch, format!("a rank's report cannot be read: {why}"))
-                .with_likely("that rank is not this version of `rankwire check`")
-        };
-        let all = group.allgather_each(&postcard::to_stdvec(self).map_err(unreadable)?)?;
-        let parse = |bytes: &Vec<u8>| postcard::from_bytes(bytes).map_err(unreadable);
-        (group.rank() == 0).then(|| all.iter().map(parse).collect()).transpose()
-    }
+/// Every rank's `own`, if this rank `wants` them. They go over the links that are open already, so
+/// that reporting changes nothing of what is reported.
+pub(super) fn gather<T: Serialize + DeserializeOwned>(
+    group: &Group,
+    own: &T,
+    wants: bool,
+) -> Result<Vec<T>> {
+    let unreadable = |why: postcard::Error| {
+        Error::new(Cause::CallMismatch, format!("a rank's report cannot be read: {why}"))
+            .with_likely("that rank is not this version of `rankwire check`")
+    };
+    let all = group.allgather_each(&postcard::to_stdvec(own).map_err(unreadable)?)?;
+    let parse = |bytes: &Vec<u8>| postcard::from_bytes(bytes).map_err(unreadable);
+    if wants { all.iter().map(parse).collect() } else { Ok(Vec::new()) }
 }

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use rankwire::config::Setting;
 use rankwire::survey::{self, Library, Survey};
-use rankwire::{Config, Group, Result, Settings, printable};
+use rankwire::{Cause, Config, Group, Result, Settings, printable};
 
 use self::ending::Ending;
 use self::environment::Variables;
@@ -33,21 +33,12 @@ use self::keeper::Keeper;
 use self::supervisor::Supervisor;
 use self::witness::Witness;
 use crate::output::Output;
+use crate::place::Place;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Where to meet: rank 0's address or name, and perhaps a port
-    #[arg(long, value_name = "ADDR")]
-    root: Option<String>,
-    /// This process's rank, where no launcher gives one
-    #[arg(long, value_name = "R", requires = "nranks")]
-    rank: Option<u32>,
-    /// How many times the job runs `rankwire run`
-    #[arg(long, value_name = "N", requires = "rank")]
-    nranks: Option<u32>,
-    /// Seconds to wait for the other ranks, or "none" [default: RANKWIRE_TIMEOUT, or 600]
-    #[arg(long, value_name = "S")]
-    timeout: Option<String>,
+    #[command(flatten)]
+    place: Place,
     /// Seconds that the command may go on after another rank has failed, or "none" to leave it
     #[arg(long, value_name = "S", default_value = "30", value_parser = grace)]
     grace: Grace,
@@ -67,15 +58,9 @@ struct Grace(Option<Duration>);
 /// An error means that the command was never started.
 pub(crate) fn run(args: &Args, output: &mut Output) -> Result<u8> {
     // The name keeps this join apart from any that the command makes.
-    let mut config = Config::new().name("run");
-    if let Some(root) = &args.root {
-        config = config.with_flag(Setting::Root, "--root", root);
-    }
-    if let Some(timeout) = &args.timeout {
-        config = config.with_flag(Setting::Timeout, "--timeout", timeout);
-    }
+    let config = args.place.config().name("run");
     let settings = config.load()?;
-    let ending = match args.rank.zip(args.nranks) {
+    let ending = match args.place.given() {
         Some((rank, nranks)) => run_rank(args, config, rank, nranks)?,
         None => match settings.launcher()? {
             Some(launch) => run_rank(args, config, launch.rank, launch.nranks)
@@ -109,6 +94,12 @@ fn prepare(args: &Args, group: &Group) -> Result<Variables> {
     variables.extend(environment::of_rank(group, &survey, &args.command[0])?);
     if group.rank() == 0 {
         say(&survey.summary());
+        for finding in survey.findings() {
+            // The net plugin keeps NCCL's data on its NIC, whatever the routes say.
+            if !(args.nccl_net && finding.cause == Cause::RouteMismatch) {
+                say(&format!("warning: {finding}"));
+            }
+        }
     }
     Ok(variables)
 }

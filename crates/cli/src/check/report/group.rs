@@ -1,4 +1,4 @@
-//! One report for the job, which rank 0 prints.
+//! What the ranks have seen of their own group: hosts, links, timings, settings and findings.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,13 +6,12 @@ use rankwire::config::Launcher;
 use rankwire::{Error, Group, RankSet};
 use serde_json::{Map, Value, json};
 
-use super::agreement::differences;
-use super::exercise::Timings;
-use super::record::Record;
+use super::{MOST_ROWS, capped};
+use crate::check::differences::differences;
+use crate::check::exercise::Timings;
+use crate::check::record::Record;
 use crate::output::Output;
 
-/// A table has at most this many rows for one thing. The JSON has them all.
-const MOST_ROWS: usize = 32;
 /// Findings of one cause tend to be alike, so only the first few are spelt out.
 const FINDINGS_PER_CAUSE: usize = 2;
 
@@ -26,14 +25,14 @@ struct Host<'a> {
 }
 
 /// The JSON fields that every rank has.
-pub(super) fn own_part(record: &Record, timings: &Timings, output: &mut Output) {
+pub(in crate::check) fn own_part(record: &Record, timings: &Timings, output: &mut Output) {
     output.field("host", record.host.as_str());
     output.field("links", json!(record.links));
     let seconds = timings.iter().map(|&(name, time)| (name.to_owned(), time.as_secs_f64().into()));
     output.field("seconds", seconds.collect::<Map<_, _>>());
 }
 
-pub(super) fn whole_job(
+pub(in crate::check) fn whole_job(
     group: &Group,
     records: &[Record],
     timings: &Timings,
@@ -49,11 +48,6 @@ pub(super) fn whole_job(
     if !output.is_json() {
         show_findings(records, output);
     }
-}
-
-pub(super) fn verdict(group: &Group) -> String {
-    let counted = |n, noun| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
-    format!("{} on {}", counted(group.size() as usize, "rank"), counted(group.host_count(), "host"))
 }
 
 fn show_hosts(group: &Group, records: &[Record], output: &mut Output) {
@@ -134,17 +128,6 @@ fn show_findings(records: &[Record], output: &mut Output) {
                 .finding(Error::new(finding.cause, format!("more like that on {}", ranks.named())));
         }
     }
-}
-
-fn capped<const N: usize>(
-    rows: impl ExactSizeIterator<Item = [String; N]>,
-) -> impl Iterator<Item = [String; N]> {
-    let more = rows.len().checked_sub(MOST_ROWS).filter(|&more| more > 0).map(|more| {
-        std::array::from_fn(
-            |column| if column == 0 { format!("and {more} more") } else { String::new() },
-        )
-    });
-    rows.take(MOST_ROWS).chain(more)
 }
 
 fn joined(items: &BTreeSet<impl AsRef<str>>) -> String {
