@@ -82,10 +82,11 @@ fn the_address_that_reached_the_root_beats_an_untried_one_that_ranks_higher() {
     let lab = Lab::new();
     let hosts = lab.cluster(2);
     cable(&lab, [(&hosts[0], "ib0", "192.0.2.1/24"), (&hosts[1], "ib0", "192.0.2.2/24")]);
-    // A dial to this host's ib0 would be seen here, and would only cost time.
-    hosts[0].filter("input", "iifname ib0 meta l4proto tcp counter drop");
+    // A rank's dial to ib0 would only cost time, so it is counted. The survey's probes use other ports.
+    hosts[0].write("/etc/nccl.conf", "RANKWIRE_PORT_RANGE=20000-20099\n");
+    hosts[0].filter("input", "iifname ib0 tcp dport 20000-20099 counter drop");
     resolve(&hosts[0], "node0", "127.0.1.1");
-    assert_direct(&hosts, "node0", ON_ETH0);
+    assert_direct(&hosts, "node0:29400", ON_ETH0);
     assert!(hosts[0].sh("nft list ruleset").contains("counter packets 0 "));
 }
 

@@ -7,7 +7,7 @@ use rankwire_tests::{Host, Job, Lab, Outcome};
 
 /// `rankwire check` with `per_host` ranks a host, first in the clear and then encrypted.
 fn jobs(hosts: &[Host], per_host: usize, words: &str) -> [Job; 2] {
-    let job = Job::check(hosts, per_host, &format!("--timeout 12 {words}"));
+    let job = Job::check(hosts, per_host, &format!("--for rankwire --timeout 12 {words}"));
     [job.clone(), job.env("RANKWIRE_ENCRYPT", "1")]
 }
 
