@@ -54,14 +54,13 @@ fn a_healthy_cluster_is_measured_on_every_rail_and_no_other_machine_is_touched()
     bystander.filter("prerouting", "meta l4proto { tcp, udp, icmp } counter");
     for host in job {
         host.route("default via 10.0.0.5").add_bridge("docker0", &["172.17.0.1/16"]);
+        host.sysctl("net.ipv4.ip_local_port_range", "32000 34000");
     }
     let first = &preflight(job, "--thorough --strict --for rankwire,nccl,gloo").run_ok()[0];
     let report = first.json();
     assert_eq!(verdicts(first), [true; 3]);
-    assert_eq!(
-        report["coverage"],
-        json!({ "pairs": 6, "all_pairs": 6, "rails": ["eth0", "ib0", "ib1"] })
-    );
+    assert_eq!(report["coverage"]["rails"], json!(["eth0", "ib0", "ib1"]));
+    assert!(report["coverage"]["pairs"] == 6 && report["coverage"]["all_pairs"] == 6);
     let measurements = report["measurements"].as_array().unwrap();
     assert_eq!(measurements.len(), 12);
     for it in measurements {
@@ -142,16 +141,16 @@ fn one_run_names_every_bad_host_with_its_rail_and_its_cause() {
 fn captured_ports_pass_once_they_are_reserved_and_a_thorough_check_tries_every_port() {
     let hosts = Lab::new().cluster(2);
     for host in &hosts {
-        host.sysctl("net.ipv4.ip_local_port_range", "32000 36000");
+        host.sysctl("net.ipv4.ip_local_port_range", "32000 33500");
     }
     capture_port(&hosts[1], 32100);
-    capture_port(&hosts[1], 35001);
+    capture_port(&hosts[1], 33001);
     hosts[1].sysctl("net.ipv4.ip_local_reserved_ports", "30000-32767");
     let first = &preflight(&hosts, "--thorough").run()[0];
     first
         .assert_cause("port-hijacked")
-        .assert_mentions("ip_local_reserved_ports=30000-32767,35001");
-    hosts[1].sysctl("net.ipv4.ip_local_reserved_ports", "30000-32767,35001");
+        .assert_mentions("ip_local_reserved_ports=30000-32767,33001");
+    hosts[1].sysctl("net.ipv4.ip_local_reserved_ports", "30000-32767,33001");
     preflight(&hosts, "--thorough").run_ok();
 }
 
@@ -179,6 +178,9 @@ fn slow_lossy_and_narrow_hosts_are_outliers_and_their_partners_are_not() {
     let lab = Lab::new();
     let hosts = lab.cluster(8);
     lab.add_rail(&hosts, 0);
+    for host in &hosts {
+        host.sysctl("net.ipv4.ip_local_port_range", "40000 41000");
+    }
     hosts[0].nic("ib0").throttle("10mbit");
     hosts[3].filter("input", "iifname ib0 meta length > 60 numgen random mod 100 < 5 drop");
     hosts[6].ip("link set ib0 mtu 1400");
@@ -250,4 +252,18 @@ fn under_slurm_missing_ranks_are_named_by_node_and_the_rest_are_still_checked() 
     }
     assert!(ranks.iter().all(|rank| rank.status.code() == Some(1)));
     assert!(ranks[1..].iter().all(|rank| !rank.stderr.contains("error:")), "{ranks:?}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_missing_rank_does_not_hide_a_bad_host() {
+    let lab = Lab::new();
+    let hosts = lab.cluster(5);
+    lab.add_rail(&hosts, 0);
+    hosts[3].filter("input", "iifname ib0 tcp flags == syn reject with tcp reset");
+    let mut job = preflight(&hosts, "--timeout 2").env("RANKWIRE_IFNAME", "eth0");
+    drop(job.ranks.remove(1));
+    let first = &job.run()[0];
+    assert_eq!(faults(first.assert_cause("missing-ranks")), ["node3 ib0 refused"]);
+    assert_eq!(verdicts(first), [false; 3]);
 }

@@ -157,6 +157,21 @@ fn srun_needs_nothing() {
     }
 }
 
+#[test]
+#[ignore = "needs root and Slurm"]
+fn srun_is_told_which_node_to_exclude() {
+    let slurm = Slurm::start(&Lab::new().cluster(3));
+    let srun = |words: &str| {
+        let script = "test $SLURMD_NODENAME = node1 || exec \"$@\"";
+        let srun = slurm.command("srun").words(words).args(["sh", "-c", script, "sh"]);
+        srun.arg(built::command()).words("check --timeout 3").run()
+    };
+    let outcome = srun("-N 3 -n 6 --distribution=cyclic");
+    assert_told(&outcome, &["node1: ranks 1,4 did not join"]);
+    let exclude = outcome.stdout.split_whitespace().last().unwrap();
+    assert_one_report(&srun(&format!("-N 2 -n 6 {exclude}")), "6 ranks on 2 hosts");
+}
+
 fn torchrun(host: &Host, words: &str) -> Program {
     let torchrun = host.program(peers::path("python", "bin/torchrun"));
     check(torchrun.words("--no-python --nproc-per-node 2").words(words))

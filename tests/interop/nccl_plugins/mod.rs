@@ -4,6 +4,7 @@ mod env;
 mod faults;
 mod library;
 mod net;
+mod preflight;
 
 use rankwire_tests::peers::NcclInit;
 use rankwire_tests::{Host, Job, Outcome, built};

@@ -6,6 +6,9 @@ use rankwire::{Cause, Error, Group, Result, survey};
 use super::record::Record;
 use super::roll_call::Absence;
 
+/// A summary names this many outliers.
+const PLACES_SHOWN: usize = 6;
+
 /// A library whose start is judged.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Library {
@@ -125,7 +128,7 @@ impl Judgement {
 
     /// Whether every rank has come to this judgement, so that one can speak for all.
     pub(super) fn is_common(&self) -> bool {
-        self.rankwire.is_ok() || !self.absences.is_empty()
+        self.rankwire.is_ok() || (self.preflight.is_some() && !self.has_met())
     }
 
     /// Why the check fails, if it does.
@@ -154,9 +157,15 @@ impl Judgement {
         let mut failures = needed.filter_map(|verdict| verdict.failure.clone());
         let Some(mut first) = failures.next() else {
             let faults: Vec<_> = preflight.faults().into_iter().cloned().collect();
-            let place = &faults.first()?.place;
-            let more = if faults.iter().all(|f| f.place == *place) { "" } else { " and elsewhere" };
-            return Fault::summarise(&faults, format!("the network is poor at {place}{more}"));
+            let mut places: Vec<_> = faults.iter().map(|fault| &*fault.place).collect();
+            places.dedup();
+            let rest = places.split_off(places.len().min(PLACES_SHOWN));
+            let more =
+                if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            return Fault::summarise(
+                &faults,
+                format!("the network is poor at {}{more}", places.join(", ")),
+            );
         };
         for other in failures {
             first.summary += &format!("; {}", other.summary);

@@ -195,7 +195,7 @@ impl Rank {
         self.conclude(&judgement, self.rank == 0, output)
     }
 
-    /// Under Slurm, the ranks that have come find out whose nodes have not, and check their own.
+    /// If ranks are missing, the others still check their own hosts, and name the absent nodes.
     fn without_group(
         &self,
         error: Error,
@@ -204,11 +204,13 @@ impl Rank {
         mut judgement: Judgement,
         output: &mut Output,
     ) -> Result<()> {
-        let step = step.filter(|_| error.cause == Cause::MissingRanks);
-        let roll_call = step.and_then(|step| {
-            let roll_call = RollCall::take(self, &step, &error.ranks, options);
-            roll_call.inspect_err(|why| tracing::info!("the roll call has failed: {why}")).ok()
-        });
+        let mut roll_call = None;
+        if error.cause == Cause::MissingRanks && (step.is_some() || options.nccl || options.gloo) {
+            match RollCall::take(self, step.as_ref(), &error.ranks, options) {
+                Ok(taken) => roll_call = Some(taken),
+                Err(why) => tracing::info!("the roll call has failed: {why}"),
+            }
+        }
         let is_first = (0..self.rank).all(|rank| error.ranks.contains(rank));
         let reports = if roll_call.is_some() { is_first } else { self.rank == 0 };
         judgement.rankwire = Err(error);

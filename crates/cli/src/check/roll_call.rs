@@ -1,7 +1,7 @@
-//! Finds the Slurm nodes of the ranks that did not join.
+//! When ranks are missing, those that did come join again without them, and check their own hosts.
 //!
-//! Slurm does not tell a task where the others are, and its order of tasks cannot be guessed. So the
-//! ranks that did come join again without the rest, and each says which node it is on.
+//! That also finds the missing ranks' nodes. Slurm does not tell a task where the others are, and its
+//! order of tasks cannot be guessed, so each rank that has come says which node it is on.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -47,7 +47,7 @@ struct Presence {
 impl RollCall {
     pub(super) fn take(
         own: &Rank,
-        step: &Step,
+        step: Option<&Step>,
         missing: &RankSet,
         options: &Options,
     ) -> Result<Self> {
@@ -70,18 +70,30 @@ impl RollCall {
         let _stand_in = stand_in.map(|mut request| request.wait()).transpose()?;
         let group = with_stand_in.shrink(&[0])?;
 
+        let presence = step.map(|step| Presence::of(own, step, missing));
+        let present: Vec<_> = gather(&group, &presence, true)?.into_iter().flatten().collect();
+        let absences = match step {
+            Some(step) if present.len() == count as usize => {
+                absences(&step.nodes, &present, missing)
+            }
+            _ => Vec::new(),
+        };
+        let preflight = Preflight::take(&group, options, &mut |_| {})?;
+        group.barrier()?;
+        Ok(Self { absences, preflight })
+    }
+}
+
+impl Presence {
+    fn of(own: &Rank, step: &Step, missing: &RankSet) -> Self {
         let tasks_are_ranks = step.tasks == Some(own.nranks);
         let own_tasks = if tasks_are_ranks { &step.own_tasks[..] } else { &[] };
-        let presence = Presence {
+        Self {
             rank: own.rank,
             node: step.own_node.clone(),
             missing: own_tasks.iter().copied().filter(|&task| missing.contains(task)).collect(),
             expected: if tasks_are_ranks { step.own_task_count } else { None },
-        };
-        let present = gather(&group, &presence, true)?;
-        let preflight = Preflight::take(&group, options, &mut |_| {})?;
-        group.barrier()?;
-        Ok(Self { absences: absences(&step.nodes, &present, missing), preflight })
+        }
     }
 }
 

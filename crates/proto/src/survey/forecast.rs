@@ -103,9 +103,17 @@ impl Forecast {
         Self { choice, rails, faults }
     }
 
+    /// Whether nothing is known against it, but that a name which it needs gave no address.
+    pub fn lacks_only_a_name(&self) -> bool {
+        !self.faults.is_empty() && self.faults.iter().all(|f| f.cause == Cause::NameUnresolved)
+    }
+
     /// The diagnosis, if `library` would not start.
     pub fn error(&self, library: &str) -> Option<Error> {
-        let summary = format!("{library} would not start: it would use {}", self.choice);
+        let summary = match self.lacks_only_a_name() {
+            true => format!("{library} may not start: {}", self.faults.first()?.what),
+            false => format!("{library} would not start: it would use {}", self.choice),
+        };
         Fault::summarise(&self.faults, summary)
     }
 }

@@ -67,13 +67,13 @@ impl KernelPorts {
         Some(Self { range: between(first, last)?, reserved: Ports::from_ranges(items) })
     }
 
-    /// Every port that the kernel could hand out. Kubernetes' NodePorts come first, as the likeliest
-    /// to be captured.
-    pub fn all(&self) -> impl Iterator<Item = u16> + '_ {
-        self.node_ports().chain(self.free().filter(|port| !NODE_PORTS.contains(port)))
+    /// The ports that the kernel could hand out, but for the [`node_ports`](Self::node_ports).
+    pub fn other_ports(&self) -> impl Iterator<Item = u16> + '_ {
+        self.free().filter(|port| !NODE_PORTS.contains(port))
     }
 
-    /// Those of them that Kubernetes uses for NodePorts. The default range has none.
+    /// Those that Kubernetes uses for NodePorts, and so the likeliest to be captured. The default
+    /// range has none.
     pub fn node_ports(&self) -> impl Iterator<Item = u16> + '_ {
         let first = *NODE_PORTS.start().max(self.range.start());
         let last = *NODE_PORTS.end().min(self.range.end());
@@ -144,9 +144,10 @@ mod tests {
     #[test]
     fn only_ports_that_the_kernel_hands_out_are_tried() {
         let default = KernelPorts::parse("32768\t60999\n", "\n").unwrap();
-        assert_eq!((default.node_ports().count(), default.all().count()), (0, 28232));
+        assert_eq!((default.node_ports().count(), default.other_ports().count()), (0, 28232));
         let wide = KernelPorts::parse("1024\t65535\n", "1024,30000-32765,65535\n").unwrap();
-        assert_eq!(wide.all().take(3).collect::<Vec<_>>(), [32766, 32767, 1025]);
+        assert_eq!(wide.node_ports().collect::<Vec<_>>(), [32766, 32767]);
+        assert_eq!(wide.other_ports().next(), Some(1025));
         assert_eq!(wide.spread(2), [1025, 65534]);
         assert_eq!(KernelPorts::parse("5 6", "").unwrap().spread(8), [5, 6]);
         assert_eq!(KernelPorts::parse("5 6", "5-6").unwrap().spread(8), []);

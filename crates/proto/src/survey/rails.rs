@@ -110,7 +110,9 @@ impl Rail {
             faults.extend(describe(plan, all, "no two hosts can connect", &open));
         } else {
             let blame = Blame::of(by_host.len(), &connects);
-            faults.extend(blame.hosts.iter().filter_map(|&h| host_fault(plan, h, &by_host[h])));
+            faults.extend(
+                blame.hosts.iter().filter_map(|&h| host_fault(plan, h, &by_host[h], &blame.hosts)),
+            );
             faults.extend(pair_faults(plan, &blame.pairs, &open));
         }
         faults.into_iter().map(|fault| fault.on_rail(&self.name)).collect()
@@ -145,10 +147,16 @@ fn own_fault(plan: &Plan, host: usize, dials: &[Dial]) -> Option<Fault> {
 }
 
 /// The fault of a host that is to blame for the failures among `dials`, which it made or took.
-fn host_fault(plan: &Plan, host: usize, dials: &[Dial]) -> Option<Fault> {
+/// Those that another of the `blamed` hosts explains are left out.
+fn host_fault(plan: &Plan, host: usize, dials: &[Dial], blamed: &[usize]) -> Option<Fault> {
+    let peer = |dial: &Dial| if dial.from == host { dial.to.host } else { dial.from };
+    let is_own = |dial: &Dial| blamed.binary_search(&peer(dial)).is_err();
+    let mut dials = dials.to_vec();
+    if dials.iter().any(|dial| dial.has_failed() && is_own(dial)) {
+        dials.retain(is_own);
+    }
     let peers = |select: &dyn Fn(&Dial) -> bool| {
         let selected = dials.iter().filter(|dial| dial.from != dial.to.host && select(dial));
-        let peer = |dial: &Dial| if dial.from == host { dial.to.host } else { dial.from };
         selected.map(peer).collect::<BTreeSet<_>>().len()
     };
     let share = match [peers(&Dial::has_failed), peers(&|_| true)] {
@@ -163,7 +171,6 @@ fn host_fault(plan: &Plan, host: usize, dials: &[Dial]) -> Option<Fault> {
         (false, _) => format!("makes no connection to {share}"),
     };
     // Its own address is the better example.
-    let mut dials = dials.to_vec();
     dials.retain(|dial| !fails_in || dial.to.host == host);
     describe(plan, Subject::Host(host), &what, &dials)
 }

@@ -36,8 +36,7 @@ pub(super) fn find(
         let deadline = Instant::now() + SEARCH_TIME;
         let search =
             ports::search(&nic.listener(false), kernel.node_ports(), deadline, settings.cancel())?;
-        findings
-            .extend(kernel.captured(&search.captured, search.is_partial).map(|it| it.finding()));
+        findings.extend(kernel.captured(&search.captured, search.left > 0).map(|it| it.finding()));
     }
     Ok(findings)
 }

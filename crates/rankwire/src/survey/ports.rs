@@ -5,8 +5,10 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use rankwire_proto::Result;
 use rankwire_proto::survey::{KernelPorts, Listener};
 use rankwire_socket::{Cancel, os_error, sparing_stdio};
@@ -23,8 +25,8 @@ const MOST_PENDING: usize = 128;
 #[derive(Default)]
 pub(super) struct Search {
     pub(super) captured: Vec<u16>,
-    /// Whether it ran out of time.
-    pub(super) is_partial: bool,
+    /// How many ports it had no time for.
+    pub(super) left: usize,
 }
 
 /// A connection from this host to a listener of its own.
@@ -57,10 +59,10 @@ pub(super) fn search(
         return Ok(search);
     }
     let mut pending = Vec::new();
-    for port in ports {
+    while let Some(port) = ports.next() {
         cancel.map_or(Ok(()), Cancel::check)?;
         if Instant::now() >= deadline {
-            search.is_partial = true;
+            search.left = 1 + ports.count();
             break;
         }
         pending.extend(SelfDial::start(on, port)?.filter(|dial| !dial.has_arrived()));
@@ -119,7 +121,7 @@ impl SelfDial {
     }
 
     fn has_arrived(&self) -> bool {
-        sparing_stdio(|| self.listener.accept()).is_ok()
+        poll(&mut [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1)
     }
 }
 

@@ -10,7 +10,7 @@ const MOST_HOSTS: usize = 32;
 /// A matrix for each rail on which a probe has failed, or else one for all rails.
 pub(super) fn lines(preflight: &Preflight) -> Vec<String> {
     let (hosts, rails) = (&preflight.hosts, &preflight.rails);
-    if !(2..=MOST_HOSTS).contains(&hosts.len()) || rails.iter().all(|rail| rail.dials.is_empty()) {
+    if !(2..=MOST_HOSTS).contains(&hosts.len()) || rails.is_empty() {
         return Vec::new();
     }
     let failing = rails.iter().filter(|rail| rail.dials.iter().any(Dial::has_failed));

@@ -86,7 +86,9 @@ fn show_verdicts(judgement: &Judgement, output: &Output) {
     let row = |library: Library| {
         let (starts, what) = match (judgement.verdict(library), judgement.forecast(library)) {
             (Ok(what), _) => ("yes", what),
-            (Err(_), Some(verdict)) if verdict.failure.is_some() => {
+            (Err(_), Some(verdict))
+                if verdict.failure.is_some() && !verdict.forecast.lacks_only_a_name() =>
+            {
                 ("NO", verdict.forecast.choice.clone())
             }
             (Err(_), Some(verdict)) => ("unknown", verdict.forecast.choice.clone()),
@@ -116,13 +118,22 @@ fn show_coverage(preflight: &Preflight, output: &mut Output) {
     let coverage = preflight.coverage;
     let rails: Vec<_> = preflight.rails.iter().map(|rail| &*rail.name).collect();
     let (pairs, all_pairs) = (coverage.pairs, coverage.all_pairs());
-    output.field("coverage", json!({ "pairs": pairs, "all_pairs": all_pairs, "rails": rails }));
+    let ports_left = preflight.ports_left.iter().copied().max().unwrap_or(0);
+    let fields =
+        json!({ "pairs": pairs, "all_pairs": all_pairs, "rails": rails, "ports_left": ports_left });
+    output.field("coverage", fields);
     let sample = match pairs < all_pairs {
         true => format!(", each with {} peers", 2 * pairs / coverage.hosts),
         false => String::new(),
     };
     let rails = if rails.is_empty() { "no rail".into() } else { rails.join(", ") };
     output.line(format!("{rails}: {coverage}{sample}"));
+    if ports_left > 0 {
+        let hosts = preflight.ports_left.iter().filter(|&&left| left > 0).count();
+        output.line(format!(
+            "the search for captured ports ran out of time on {hosts} of them, with up to {ports_left} left"
+        ));
+    }
     output.line("");
 }
 

@@ -64,8 +64,8 @@ fn random_size(rng: &mut Rng) -> usize {
 fn every_bad_host_is_named_with_its_rail_and_no_other_is() {
     for seed in 0..SEEDS {
         let rng = &mut Rng::with_seed(seed);
-        let (hosts, rails) = (random_size(rng), rng.u8(1..4));
-        let count = rng.usize(..=hosts / 4);
+        let (hosts, rails) = (if seed == 0 { 4000 } else { random_size(rng) }, rng.u8(1..4));
+        let count = rng.usize(..=(hosts / 4).min(40));
         let bad = rng.choose_multiple(0..hosts, count);
         let bad: Vec<_> = bad
             .into_iter()

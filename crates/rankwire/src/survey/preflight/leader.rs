@@ -19,8 +19,8 @@ use crate::survey::{Library, UserValues, chooser, ports, routes};
 const OTHER_PORTS: usize = 6;
 /// It fits a new socket's send buffer, and is more than a jumbo frame.
 const MOST_PADDING: u32 = 12 << 10;
-/// How long the search for captured ports may take.
-const SEARCH_TIME: Duration = Duration::from_secs(20);
+/// How long the search for captured ports may take. An idle host tries 28,000 in about 2 s.
+const SEARCH_TIME: Duration = Duration::from_secs(5);
 
 /// Variables and their values.
 pub(super) type Exports = Vec<(String, String)>;
@@ -32,6 +32,8 @@ pub(super) struct Profile {
     pub(super) usages: [Usage; LIBRARIES.len()],
     /// What is amiss, and would not stop a start.
     pub(super) findings: Vec<Error>,
+    /// How many ports its search had no time for.
+    pub(super) ports_left: usize,
     /// Where `NCCL_COMM_ID` puts NCCL's root, as this host resolves it.
     pub(super) root: Option<SocketAddr>,
 }
@@ -52,7 +54,7 @@ pub(super) struct Leader<'a> {
     variables: Vec<Variables>,
     /// In the order of [`LIBRARIES`].
     picks: [Pick; LIBRARIES.len()],
-    findings: Vec<Error>,
+    ports_left: usize,
     responder: Option<Responder>,
 }
 
@@ -65,7 +67,7 @@ impl<'a> Leader<'a> {
         let chooser = chooser(&UserValues::read(), group.settings(), own_address(group))?;
         let picker = Picker::new(group, options)?;
         let picks = LIBRARIES.map(|library| picker.pick(library, &variables));
-        Ok(Self { group, chooser, picker, variables, picks, findings: Vec::new(), responder: None })
+        Ok(Self { group, chooser, picker, variables, picks, ports_left: 0, responder: None })
     }
 
     /// Tries the NodePorts that the kernel could hand out, on each address that is needed. With
@@ -74,25 +76,21 @@ impl<'a> Leader<'a> {
         let Some(kernel) = ports::kernel_ports() else { return Ok(()) };
         let settings = self.group.settings();
         let deadline = Instant::now() + SEARCH_TIME.min(time_allowed(settings));
+        let needed = self.needed();
         let mut searches = Vec::new();
-        for listener in self.needed() {
-            let search = match thorough && searches.is_empty() {
-                true => ports::search(&listener, kernel.all(), deadline, settings.cancel())?,
-                false => {
-                    ports::search(&listener, kernel.node_ports(), deadline, settings.cancel())?
-                }
-            };
+        for listener in &needed {
+            let search = ports::search(listener, kernel.node_ports(), deadline, settings.cancel())?;
             searches.push((listener.ip, search));
         }
-        let is_partial = searches.iter().any(|(_, search)| search.is_partial);
+        if thorough && let Some(first) = needed.first() {
+            let search = ports::search(first, kernel.other_ports(), deadline, settings.cancel())?;
+            searches.push((first.ip, search));
+        }
+        self.ports_left = searches.iter().map(|(_, search)| search.left).sum();
         for Pick { usage, .. } in &mut self.picks {
             let own = searches.iter().filter(|(ip, _)| usage.needs(*ip));
             let captured: Vec<_> = own.flat_map(|(_, search)| &search.captured).copied().collect();
-            usage.captured = kernel.captured(&captured, is_partial);
-        }
-        if is_partial && self.picks.iter().all(|pick| pick.usage.captured.is_none()) {
-            let summary = "the search for captured ports ran out of time, and had found none";
-            self.findings.push(Error::new(Cause::LimitExceeded, summary));
+            usage.captured = kernel.captured(&captured, self.ports_left > 0);
         }
         Ok(())
     }
@@ -154,7 +152,8 @@ impl<'a> Leader<'a> {
         let detours = of_nccl.iter().filter_map(|own| routes::detour(plan, host, own, interfaces));
         Profile {
             usages: self.picks.each_ref().map(|pick| pick.usage.clone()),
-            findings: self.findings.iter().cloned().chain(detours).collect(),
+            findings: detours.collect(),
+            ports_left: self.ports_left,
             root: self.picks[0].root,
         }
     }

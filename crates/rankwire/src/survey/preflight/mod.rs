@@ -68,6 +68,8 @@ pub struct Preflight {
     pub hosts: Vec<String>,
     /// How many pairs of hosts were tried.
     pub coverage: Coverage,
+    /// For each host, how many ports its search for captured ones had no time for.
+    pub ports_left: Vec<usize>,
     /// NCCL's and Gloo's.
     pub verdicts: Vec<Verdict>,
     /// The rails that the job would use.
@@ -148,11 +150,14 @@ impl Preflight {
         let judge = |index| judge(group, index, &reach, &profiles, leader.as_ref());
         let verdicts = (0..LIBRARIES.len()).map(judge).collect::<Result<_>>()?;
 
-        let rails = used_rails(&options, &reach, &profiles);
+        let mut rails = used_rails(&options, &reach, &profiles);
+        // Nobody dials loopback, or an address that several hosts hold.
+        rails.retain(|rail| !rail.dials.is_empty());
         let mut preflight = Self {
             hosts: plan.offers().iter().map(|offer| offer.host.clone()).collect(),
             coverage: plan.coverage(),
             findings: Fault::findings(&plan, profiles.iter().map(|profile| &profile.findings[..])),
+            ports_left: profiles.iter().map(|profile| profile.ports_left).collect(),
             measurements: Vec::new(),
             options,
             verdicts,

@@ -192,7 +192,7 @@ impl<'a> Picker<'a> {
         family: Option<Family>,
     ) -> Result<Vec<&Listener>> {
         let by_launcher = || {
-            let root = self.group.settings().meeting(u32::MAX).ok()?.root?;
+            let root = self.group.settings().meeting(self.group.size()).ok()?.root?;
             resolve_within(&root.target, self.name_patience(Library::Nccl)).ok()?.first().copied()
         };
         let (host, selection) =

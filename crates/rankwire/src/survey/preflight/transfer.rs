@@ -32,7 +32,7 @@ const TRAIN_PACKETS: usize = 300;
 const TRAIN_PACKET: [u8; 32] = [0; _];
 const TRAIN_GAP: Duration = Duration::from_micros(150);
 const BULK_TIME: Duration = Duration::from_millis(200);
-/// The rate is the best over any stretch this long, which leaves out TCP's slow start.
+/// The rate is the best over any stretch this long.
 const WINDOW: Duration = Duration::from_millis(40);
 const CHUNK: usize = 1 << 20;
 /// How often a wait looks at the cancel flag, in milliseconds.
@@ -140,7 +140,7 @@ impl Stream<'_> {
         self.read_exact(&mut buffer[..TRAIN_PACKETS * TRAIN_PACKET.len()])?;
         self.write_all(&[0])?;
 
-        let (mut window_start, mut bytes, mut best) = (Instant::now(), 0, 0.0f64);
+        let (mut window_start, mut bytes, mut rates) = (Instant::now(), 0, Vec::new());
         // The clock starts when the sender does, which on a busy host may be much later.
         bytes += self.read(&mut buffer)?;
         self.limit.until = Instant::now() + BULK_TIME;
@@ -150,13 +150,15 @@ impl Stream<'_> {
             bytes += read;
             let elapsed = window_start.elapsed();
             if elapsed >= WINDOW {
-                best = best.max(bytes as f64 * 8.0 / elapsed.as_secs_f64());
+                rates.push(bytes as f64 * 8.0 / elapsed.as_secs_f64());
                 // Bytes that pile up while this thread sleeps must not count as a burst of speed.
                 window_start = before_read;
                 bytes = 0;
             }
             if read == 0 {
-                return Ok(best);
+                // The first stretch has TCP's slow start in it, and any burst that a shaper allows.
+                let skipped = usize::from(rates.len() > 1);
+                return Ok(rates.into_iter().skip(skipped).fold(0.0, f64::max));
             }
         }
     }
