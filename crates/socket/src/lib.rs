@@ -24,12 +24,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! A listener answers only inside its owner's calls. An [`Acceptor`] gives it a thread.
+//!
 //! Options follow the user's [settings](SocketSettings), such as `RANKWIRE_ENCRYPT`.
 //!
 //! **In an event loop**: `register` each with a [`Poller`] under a key, pass it the [`Event`]s that
 //! carry its key, and call it again at its `deadline()`. Events are hints, so a stale one is
 //! harmless, but none may be withheld.
 
+mod acceptor;
 mod cancel;
 mod connection;
 mod deadline;
@@ -50,6 +53,7 @@ pub use rankwire_proto::handshake::{ANY_ID, Credentials, DEFAULT_MAGIC, NCCL_MAG
 pub use rankwire_proto::judge::{DialEvidence, LinkHealth, ListenerReport};
 pub use rankwire_proto::{Cause, Endpoint, Error, JobKey, Result, SocketType};
 
+pub use self::acceptor::Acceptor;
 pub use self::cancel::Cancel;
 pub use self::connection::{
     Connection, MAX_FDS, PeerProcess, Received, Transfer, complete, progress,

@@ -203,7 +203,7 @@ impl DialEvidence {
                 "look at that process's own log, and at `ss -ltn` on its host",
             ),
             (Cause::NotAPeer | Cause::PeerStalled, _) if is_mute(path) => (
-                "another program holds that port and waits in silence, or the right process is stopped or badly overloaded",
+                "its owner is not accepting: it is stopped, busy, or dialling too, as in a ring whose ranks all connect first and have no Acceptor; or the listener is not rankwire's",
                 &format!("`ss -ltnp 'sport = {port}'` on that host shows who listens"),
             ),
             (Cause::NotAPeer, _) => (

@@ -1,15 +1,56 @@
-//! Settings for a socket that belongs to no group, at an address that someone has typed.
+//! Sockets that belong to no group, under the settings.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
 
 use rankwire_iface::{Family, Node};
-use rankwire_proto::{Cause, Error, Result};
-use rankwire_socket::{Bind, Credentials, DEFAULT_MAGIC, NCCL_MAGIC, Port, Target};
+use rankwire_proto::{Cause, Endpoint, Error, Result, SocketType};
+use rankwire_socket::{
+    Acceptor, Bind, Connection, Credentials, DEFAULT_MAGIC, Dial, DialOptions, Listener,
+    NCCL_MAGIC, Port, Target, random_key,
+};
 
 use super::{Setting, Settings};
 
 impl Settings {
+    /// Listens on the interfaces and ports that the settings select, under `RANKWIRE_JOB_KEY` or
+    /// else a random key. Give its [`endpoint`](Acceptor::endpoint) to whoever is to
+    /// [`dial`](Self::dial).
+    ///
+    /// ```
+    /// use rankwire::{Config, SocketType};
+    ///
+    /// let settings = Config::new().interfaces("lo").load()?;
+    /// let acceptor = settings.listen(SocketType::NET_SOCKET)?;
+    /// let mut dialled = settings.dial(&acceptor.endpoint()?, SocketType::NET_SOCKET)?;
+    /// let mut accepted = acceptor.accept(&settings.deadline())?;
+    ///
+    /// let mut word = [0; 4];
+    /// dialled.send(b"ping", &settings.deadline())?;
+    /// accepted.recv(&mut word, &settings.deadline())?;
+    /// assert_eq!(&word, b"ping");
+    /// # Ok::<(), rankwire::Error>(())
+    /// ```
+    pub fn listen(&self, socket_type: SocketType) -> Result<Acceptor> {
+        let credentials = self.credentials(self.given_key().unwrap_or_else(random_key))?;
+        let options = self.listen_options(credentials, socket_type);
+        let addresses = self.addresses(&[])?;
+        let listener = Listener::bind(&addresses.bind(self.port()), &options)?;
+        Acceptor::new(listener, addresses.advertised)
+    }
+
+    /// Connects to the listener that made `endpoint`, under the timeout and the cancel flag.
+    pub fn dial(&self, endpoint: &Endpoint, socket_type: SocketType) -> Result<Connection> {
+        let options = self.dial_options(self.credentials(endpoint.key.clone())?, socket_type);
+        let options = DialOptions { wanted: endpoint.id, ..options };
+        let mut dial = Dial::new(self.targets_among(&endpoint.addresses)?, &options);
+        let connection = dial.connect(&self.deadline())?;
+        if let Some(finding) = dial.take_finding() {
+            rankwire_proto::log::warn!(target: "rankwire", "{finding}");
+        }
+        Ok(connection)
+    }
+
     /// Our handshake with the magic that is set, and no key.
     pub fn magic_credentials(&self) -> Result<Credentials> {
         let credentials = Credentials::magic_only(self.magic().unwrap_or(DEFAULT_MAGIC));

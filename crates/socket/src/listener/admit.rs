@@ -38,7 +38,7 @@ impl Listener {
         while taken < BATCH {
             taken += 1;
             self.is_at_cap = self.is_full() && self.pending.next_to_evict(now).is_none();
-            if self.is_at_cap {
+            if self.is_at_cap || self.admitted.len() >= self.max_unclaimed {
                 self.resume_at = Some(now + RETRY_ACCEPT);
                 break;
             }

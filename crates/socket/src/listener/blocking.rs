@@ -26,14 +26,9 @@ impl Listener {
         let mut wait = deadline.start_wait();
         let mut is_late = false;
         loop {
-            if let Some(mut connection) = self.take_connection() {
-                return connection.deregister().map(|()| Some(connection));
-            }
-            if let Some(refusal) = self.refused_member.take() {
-                return Err(refusal);
-            }
-            if is_late {
-                return Ok(None);
+            let connection = self.take_outcome()?;
+            if connection.is_some() || is_late {
+                return Ok(connection);
             }
             let pending = self.pending.iter().map(|(slot, pending)| (slot, &pending.stream));
             let listening = self.resume_at.is_none().then_some((LISTENING, &self.stream));
@@ -47,6 +42,22 @@ impl Listener {
             self.advance(None, now);
             is_late = wait.is_over(now);
         }
+    }
+
+    /// What ends an accept, if there is any: a connection, or the refusal of a caller with the key.
+    pub(crate) fn take_outcome(&mut self) -> Result<Option<Connection>> {
+        if let Some(mut connection) = self.take_connection() {
+            connection.deregister()?;
+            return Ok(Some(connection));
+        }
+        match self.refused_member.take() {
+            Some(refusal) => Err(refusal),
+            None => Ok(None),
+        }
+    }
+
+    pub(crate) fn has_outcome(&self) -> bool {
+        !self.admitted.is_empty() || self.refused_member.is_some()
     }
 
     /// Why no caller has been admitted in a wait that began at `since`, going by the findings that

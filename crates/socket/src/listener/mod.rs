@@ -55,6 +55,8 @@ pub struct Listener {
     /// It has stopped accepting because every handshake that it may run is a caller's.
     is_at_cap: bool,
     admitted: VecDeque<Connection>,
+    /// It stops accepting while this many wait in `admitted`.
+    max_unclaimed: usize,
     findings: Findings,
     /// The last refusal of a caller that had proven the key.
     refused_member: Option<Error>,
@@ -159,6 +161,7 @@ impl Listener {
             resume_at: None,
             is_at_cap: false,
             admitted: VecDeque::new(),
+            max_unclaimed: usize::MAX,
             findings: Findings::default(),
             refused_member: None,
             probe: None,
@@ -235,6 +238,10 @@ impl Listener {
     #[doc(hidden)]
     pub fn accept_now(&mut self, now: Instant) {
         self.accept_queued(now);
+    }
+
+    pub(crate) fn limit_unclaimed(&mut self, most: usize) {
+        self.max_unclaimed = most;
     }
 
     /// Frees the port or the name, as dropping the listener does. Hanging up on a crowd of strangers

@@ -1,6 +1,7 @@
 //! The socket core on loopback and Unix sockets, through its public API.
 #![allow(clippy::unwrap_used, reason = "in a test, a panic is the report")]
 
+mod acceptor;
 mod connection;
 mod dial;
 mod encryption;
