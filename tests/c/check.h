@@ -36,5 +36,7 @@ void test_failures(void);
 void test_sockets(void);
 void test_encryption(void);
 void test_proxy(void);
+void test_store(void);
+void test_versions(void);
 
 #endif

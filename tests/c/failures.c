@@ -1,6 +1,7 @@
 // Failures as data, abort, cancel, and a close that races with calls.
 #include "check.h"
 
+#include <errno.h>
 #include <poll.h>
 
 static void missing_ranks(void) {
@@ -34,6 +35,23 @@ static void aborting(rankwire_group *group, int rank) {
   CHECK(!strchr(rankwire_last_error(), '\033') && !strchr(rankwire_last_diagnosis()->summary, '\033'));
   CHECK(rankwire_last_diagnosis()->ranks[0].first == 1);
   CHECK(rankwire_check(group) == RANKWIRE_ABORTED);
+}
+
+static void failing(rankwire_group *group, int rank) {
+  if (rank == 1) {
+    const rankwire_socket_options options = {RANKWIRE_SOCKET_RAS, RANKWIRE_HANDSHAKE_MAGIC, 0};
+    rankwire_config *config = config_with("NCCL_SOCKET_RETRY_CNT", "0");
+    rankwire_dial *dial;
+    rankwire_socket *socket;
+    INVALID(rankwire_fail(group), "no failure");
+    OK(rankwire_dial_address(config, "127.0.0.1:7001", &options, &dial));
+    CHECK(rankwire_dial_progress(dial, RANKWIRE_WAIT, &socket) == RANKWIRE_REFUSED);
+    OK(rankwire_fail(group));
+    OK(rankwire_dial_free(dial));
+    OK(rankwire_config_free(config));
+  }
+  FAILS(rankwire_barrier(group), RANKWIRE_REFUSED, "127.0.0.1:7001");
+  CHECK(rankwire_last_diagnosis()->os_error == ECONNREFUSED);
 }
 
 static rankwire_cancel *cancel;
@@ -88,6 +106,7 @@ void test_failures(void) {
   missing_ranks();
   settings_that_differ();
   run_ranks(NULL, 2, aborting);
+  run_ranks(NULL, 2, failing);
   close_under_other_threads();
 
   rankwire_config *config = config_with("RANKWIRE_TIMEOUT", "30");

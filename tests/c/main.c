@@ -53,6 +53,8 @@ int main(int argc, char **argv) {
     test_failures();
     test_sockets();
     test_proxy();
+    test_store();
+    test_versions();
   }
   puts("passed");
   return 0;

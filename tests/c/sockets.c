@@ -183,6 +183,29 @@ static void between_ranks(rankwire_group *group, int rank) {
   }
 }
 
+// NCCL's order: every rank connects to the next and sends, and only then does any accept.
+static void ring(rankwire_group *group, int rank) {
+  rankwire_listener *listener;
+  rankwire_endpoint endpoints[3];
+  rankwire_dial *dial;
+  rankwire_socket *next, *previous;
+  int from = -1;
+  OK(rankwire_listener_new(NULL, NULL, &KEYED, &listener));
+  OK(rankwire_listener_get_endpoint(listener, &endpoints[rank]));
+  OK(rankwire_allgather(group, endpoints, sizeof *endpoints));
+  OK(rankwire_dial_endpoint(NULL, &endpoints[(rank + 1) % 3], &KEYED, &dial));
+  OK(rankwire_dial_progress(dial, RANKWIRE_WAIT, &next));
+  OK(rankwire_socket_send(next, &rank, sizeof rank));
+  OK(rankwire_barrier(group));
+  OK(rankwire_listener_accept(listener, RANKWIRE_WAIT, &previous));
+  OK(rankwire_socket_recv(previous, &from, sizeof from));
+  CHECK(from == (rank + 2) % 3);
+  OK(rankwire_dial_free(dial));
+  OK(rankwire_socket_close(next));
+  OK(rankwire_socket_close(previous));
+  OK(rankwire_listener_close(listener));
+}
+
 void test_encryption(void) {
   transfers("1");
 }
@@ -192,4 +215,5 @@ void test_sockets(void) {
   nccl_dialect();
   by_address();
   run_ranks(NULL, 2, between_ranks);
+  run_ranks(NULL, 3, ring);
 }

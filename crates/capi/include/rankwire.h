@@ -14,6 +14,8 @@
 //           0 never blocks, running out of it is no failure, and RANKWIRE_WAIT waits to the end.
 // Threads   Any thread may make any call, but no signal handler. A callback must return: no longjmp,
 //           and no C++ exception.
+// Structs   Start one that you fill in from zero, as `= {0}` and designated fields do. Later versions
+//           may add fields at its end, whose default is zero. A built program is not affected.
 // Fork      A child cannot use the groups, sockets and proxies that it inherits. It can make its own.
 
 #ifndef RANKWIRE_H
@@ -204,6 +206,15 @@ typedef enum rankwire_cause {
 // NCCL's bare 12-byte handshake, to talk to real NCCL sockets.
 #define RANKWIRE_HANDSHAKE_NCCL 2
 
+// The version of this header: its major number, which is also the SONAME's.
+#define RANKWIRE_VERSION_MAJOR 0
+
+// Its minor number.
+#define RANKWIRE_VERSION_MINOR 1
+
+// Its patch number.
+#define RANKWIRE_VERSION_PATCH 0
+
 // As a `timeout_ms`: wait until it is done, or fail with a diagnosis at RANKWIRE_TIMEOUT.
 #define RANKWIRE_WAIT -1
 
@@ -228,8 +239,8 @@ typedef struct rankwire_dial rankwire_dial;
 // order that each rank makes them, so threads that make them at once need a group each.
 typedef struct rankwire_group rankwire_group;
 
-// Takes sockets of one type. Handshakes run side by side, inside `rankwire_listener_accept`, and
-// nothing that a stranger does can fail or stall it. Calls on one listener take turns.
+// Takes sockets of one type. A thread of its own answers callers, so a dial to it succeeds before
+// anyone accepts, as in NCCL. Nothing that a stranger does can fail or stall it.
 typedef struct rankwire_listener rankwire_listener;
 
 // Runs a handler for any number of clients, none of which can hold up another.
@@ -252,6 +263,11 @@ typedef struct rankwire_responder rankwire_responder;
 // A stream whose other end has passed the handshake. Calls on one socket take turns, so to send
 // and receive at once, use one `rankwire_transfer` and not two threads.
 typedef struct rankwire_socket rankwire_socket;
+
+// A client of a key-value store with the semantics of PyTorch's. In the process that serves the
+// store, it also keeps that going. Any thread may make any call, and one that waits holds up no
+// other. A key is any C string. A wait that times out is RANKWIRE_PEER_STALLED, and names the keys.
+typedef struct rankwire_store rankwire_store;
 
 // The ranks from `first` to `last`, both included.
 typedef struct rankwire_rank_range {
@@ -516,6 +532,14 @@ typedef struct rankwire_transfer {
   size_t received;
 } rankwire_transfer;
 
+// A value from a store.
+typedef struct rankwire_value {
+  // The caller's, to free(3). NULL if it is empty. No NUL is added.
+  void *data;
+  // Its length.
+  size_t bytes;
+} rankwire_value;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -597,6 +621,12 @@ int rankwire_check(struct rankwire_group *group);
 // Fails the group on every rank, with RANKWIRE_ABORTED and `reason`, which may be NULL. Calls in
 // flight here end at once. The group must still be closed.
 int rankwire_abort(struct rankwire_group *group, const char *reason);
+
+// Like `rankwire_abort`, but every rank gets this thread's last failure, with its cause and evidence.
+// It is for a call that has failed only here, such as one on a socket. A cause that leaves a group
+// usable becomes RANKWIRE_ABORTED: RANKWIRE_INVALID_ARGUMENT, RANKWIRE_LIMIT_EXCEEDED,
+// RANKWIRE_REMOTE_ERROR and RANKWIRE_CANCELLED.
+int rankwire_fail(struct rankwire_group *group);
 
 // Leaves the group, and frees the handle whatever the status. What this rank has sent is still
 // delivered: the last group of a join waits for that. Other threads may be in calls on the group,
@@ -781,9 +811,6 @@ int rankwire_igrow(struct rankwire_group *group,
 // what is logged. Once this returns, the old callback is not running and will not run again.
 int rankwire_set_log_callback(rankwire_log_callback callback, void *context);
 
-// The library's release, such as "0.1.0".
-const char *rankwire_version(void);
-
 // Gives a client for `rank`'s proxy. It dials on first use, over a Unix socket on the same host.
 // Clients for one rank share a socket, which the group keeps.
 int rankwire_client_of_rank(struct rankwire_group *group, int rank, struct rankwire_client **client);
@@ -796,14 +823,32 @@ int rankwire_client_call(struct rankwire_client *client,
                          const struct rankwire_proxy_request *call,
                          struct rankwire_proxy_reply *reply);
 
+// What the macro `rankwire_client_call` calls, with `sizeof *call`.
+int rankwire_client_call_sized(size_t size,
+                               struct rankwire_client *client,
+                               const struct rankwire_proxy_request *call,
+                               struct rankwire_proxy_reply *reply);
+
 // Starts `rankwire_client_call`. Answers come in any order.
 int rankwire_client_icall(struct rankwire_client *client,
                           const struct rankwire_proxy_request *call,
                           struct rankwire_proxy_reply *reply,
                           struct rankwire_request **request);
 
+// What the macro `rankwire_client_icall` calls, with `sizeof *call`.
+int rankwire_client_icall_sized(size_t size,
+                                struct rankwire_client *client,
+                                const struct rankwire_proxy_request *call,
+                                struct rankwire_proxy_reply *reply,
+                                struct rankwire_request **request);
+
 // Sends a call that gets no answer. The handler sees it before any later call of this client.
 int rankwire_client_post(struct rankwire_client *client, const struct rankwire_proxy_request *call);
+
+// What the macro `rankwire_client_post` calls, with `sizeof *call`.
+int rankwire_client_post_sized(size_t size,
+                               struct rankwire_client *client,
+                               const struct rankwire_proxy_request *call);
 
 // Tells a descriptor for an event loop, which stays the library's. Once the client has connected,
 // it is readable whenever polling a call may get further.
@@ -834,8 +879,18 @@ int rankwire_release_finish(struct rankwire_release *release);
 // Makes a proxy that runs on a thread of its own. It has no client until it is told whom to serve.
 int rankwire_proxy_start(const struct rankwire_handler *handler, struct rankwire_proxy **proxy);
 
+// What the macro `rankwire_proxy_start` calls, with `sizeof *handler`.
+int rankwire_proxy_start_sized(size_t size,
+                               const struct rankwire_handler *handler,
+                               struct rankwire_proxy **proxy);
+
 // Makes a proxy that runs only inside `rankwire_proxy_progress`.
 int rankwire_proxy_new(const struct rankwire_handler *handler, struct rankwire_proxy **proxy);
+
+// What the macro `rankwire_proxy_new` calls, with `sizeof *handler`.
+int rankwire_proxy_new_sized(size_t size,
+                             const struct rankwire_handler *handler,
+                             struct rankwire_proxy **proxy);
 
 // Makes it this rank's proxy, for `group` and every other group of its join. To change proxies,
 // first call `rankwire_accept_with` with RANKWIRE_SOCKET_PROXY and a NULL callback.
@@ -938,11 +993,25 @@ int rankwire_dial_endpoint(const struct rankwire_config *config,
                            const struct rankwire_socket_options *options,
                            struct rankwire_dial **dial);
 
+// What the macro `rankwire_dial_endpoint` calls, with `sizeof *options`.
+int rankwire_dial_endpoint_sized(size_t size,
+                                 const struct rankwire_config *config,
+                                 const struct rankwire_endpoint *endpoint,
+                                 const struct rankwire_socket_options *options,
+                                 struct rankwire_dial **dial);
+
 // Makes a dial to `address`, such as "192.0.2.7:29500" or "node0:29500".
 int rankwire_dial_address(const struct rankwire_config *config,
                           const char *address,
                           const struct rankwire_socket_options *options,
                           struct rankwire_dial **dial);
+
+// What the macro `rankwire_dial_address` calls, with `sizeof *options`.
+int rankwire_dial_address_sized(size_t size,
+                                const struct rankwire_config *config,
+                                const char *address,
+                                const struct rankwire_socket_options *options,
+                                struct rankwire_dial **dial);
 
 // Goes on for up to `timeout_ms`, and gives the socket, or NULL if it has not connected yet. The
 // dial must be freed either way.
@@ -964,11 +1033,25 @@ int rankwire_listener_new(const struct rankwire_config *config,
                           const struct rankwire_socket_options *options,
                           struct rankwire_listener **listener);
 
+// What the macro `rankwire_listener_new` calls, with `sizeof *options`.
+int rankwire_listener_new_sized(size_t size,
+                                const struct rankwire_config *config,
+                                const char *address,
+                                const struct rankwire_socket_options *options,
+                                struct rankwire_listener **listener);
+
 // Makes a listener of a copy of `fd`, a TCP or Unix stream socket that is bound.
 int rankwire_listener_adopt(const struct rankwire_config *config,
                             int fd,
                             const struct rankwire_socket_options *options,
                             struct rankwire_listener **listener);
+
+// What the macro `rankwire_listener_adopt` calls, with `sizeof *options`.
+int rankwire_listener_adopt_sized(size_t size,
+                                  const struct rankwire_config *config,
+                                  int fd,
+                                  const struct rankwire_socket_options *options,
+                                  struct rankwire_listener **listener);
 
 // Tells all that `rankwire_dial_endpoint` needs. It holds the key, so pass it on with care.
 int rankwire_listener_get_endpoint(const struct rankwire_listener *listener,
@@ -1017,8 +1100,87 @@ int rankwire_socket_send_recv(struct rankwire_socket *socket,
 // to 0 if nothing has come yet, or -1 if the peer has closed the stream.
 int rankwire_socket_try_recv(struct rankwire_socket *socket, void *data, size_t bytes, int *outcome);
 
+// Opens a new, empty store, which rank 0 serves. Every rank of `group` does so, in the same order.
+// A failure of the group fails its calls.
+int rankwire_store_open(struct rankwire_group *group, struct rankwire_store **store);
+
+// Serves a new, empty store with no group, at RANKWIRE_ROOT or else for this host alone.
+int rankwire_store_serve(const struct rankwire_config *config, struct rankwire_store **store);
+
+// Connects to a store that some process serves under the same root, key and name, or will within
+// RANKWIRE_TIMEOUT.
+int rankwire_store_connect(const struct rankwire_config *config, struct rankwire_store **store);
+
+// Sets a key, and returns once that is sent. This client's later calls see it, and so does any
+// client that waits for the key.
+int rankwire_store_set(struct rankwire_store *store, const char *key, const void *data, size_t bytes);
+
+// Adds bytes to the end of a value, or sets a key that is missing.
+int rankwire_store_append(struct rankwire_store *store, const char *key, const void *data, size_t bytes);
+
+// Waits for a key, and gives its value. With a NULL `value` it only waits.
+int rankwire_store_get(struct rankwire_store *store, const char *key, struct rankwire_value *value);
+
+// Starts `rankwire_store_get`, whose `value` must not be NULL here.
+int rankwire_store_iget(struct rankwire_store *store,
+                        const char *key,
+                        struct rankwire_value *value,
+                        struct rankwire_request **request);
+
+// Sets `*exists` to whether a key has a value, or an item in its queue. It does not wait for one.
+int rankwire_store_check(struct rankwire_store *store, const char *key, int *exists);
+
+// Adds to a counter, which is decimal text and starts at 0. `sum` may be NULL.
+int rankwire_store_add(struct rankwire_store *store, const char *key, int64_t amount, int64_t *sum);
+
+// Sets a key to `desired` if its value is `expected`, and gives the value that it then has. A
+// missing key is set only if `expected` is empty, and otherwise gives `expected`.
+int rankwire_store_compare_set(struct rankwire_store *store,
+                               const char *key,
+                               const void *expected,
+                               size_t expected_bytes,
+                               const void *desired,
+                               size_t desired_bytes,
+                               struct rankwire_value *value);
+
+// Deletes a key's value, and sets `*existed` (if not NULL) to whether it had one.
+int rankwire_store_delete(struct rankwire_store *store, const char *key, int *existed);
+
+// Adds an item to the back of a key's queue, which is apart from its value.
+int rankwire_store_queue_push(struct rankwire_store *store, const char *key, const void *data, size_t bytes);
+
+// Waits for an item at the front of a key's queue, and takes it.
+int rankwire_store_queue_pop(struct rankwire_store *store, const char *key, struct rankwire_value *item);
+
+// Adds 1 to a counter, and waits until it has reached `count`.
+int rankwire_store_barrier(struct rankwire_store *store, const char *key, int64_t count);
+
+// Closes a store, and frees the handle whatever the status. It fails unless all of this client's
+// writes are known to have arrived. The server first goes on until its clients have left, for at
+// most `linger_ms`, or with RANKWIRE_WAIT for RANKWIRE_TIMEOUT. Other threads' calls then fail.
+int rankwire_store_close(struct rankwire_store *store, int linger_ms);
+
+// The release of the library that is loaded, such as "0.1.0".
+const char *rankwire_version(void);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
+
+// Versions as one number, for `#if RANKWIRE_VERSION >= RANKWIRE_VERSION_CODE(0, 2, 0)`.
+#define RANKWIRE_VERSION_CODE(major, minor, patch) ((major) * 10000 + (minor) * 100 + (patch))
+#define RANKWIRE_VERSION \
+  RANKWIRE_VERSION_CODE(RANKWIRE_VERSION_MAJOR, RANKWIRE_VERSION_MINOR, RANKWIRE_VERSION_PATCH)
+
+// These tell the library the size that a struct had when the caller was compiled, so that it can grow.
+#define rankwire_listener_new(...) rankwire_listener_new_sized(sizeof(rankwire_socket_options), __VA_ARGS__)
+#define rankwire_listener_adopt(...) rankwire_listener_adopt_sized(sizeof(rankwire_socket_options), __VA_ARGS__)
+#define rankwire_dial_endpoint(...) rankwire_dial_endpoint_sized(sizeof(rankwire_socket_options), __VA_ARGS__)
+#define rankwire_dial_address(...) rankwire_dial_address_sized(sizeof(rankwire_socket_options), __VA_ARGS__)
+#define rankwire_proxy_start(...) rankwire_proxy_start_sized(sizeof(rankwire_handler), __VA_ARGS__)
+#define rankwire_proxy_new(...) rankwire_proxy_new_sized(sizeof(rankwire_handler), __VA_ARGS__)
+#define rankwire_client_call(...) rankwire_client_call_sized(sizeof(rankwire_proxy_request), __VA_ARGS__)
+#define rankwire_client_icall(...) rankwire_client_icall_sized(sizeof(rankwire_proxy_request), __VA_ARGS__)
+#define rankwire_client_post(...) rankwire_client_post_sized(sizeof(rankwire_proxy_request), __VA_ARGS__)
 
 #endif  /* RANKWIRE_H */

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 
 use rankwire::limits::MAX_MESSAGE;
+use rankwire::socket::memory;
 use rankwire::{Cause, Error, Result, printable};
 
 /// The most bytes of a name, a value or a reason. Text is copied, so its length needs a bound.
@@ -106,6 +107,21 @@ pub(crate) fn inline_text<const N: usize>(text: Option<impl Display>) -> [c_char
     let text = text.map(|text| printable(&text.to_string()).into_owned()).unwrap_or_default();
     let bytes = &text.as_bytes()[..text.floor_char_boundary(N - 1)];
     std::array::from_fn(|i| bytes.get(i).map_or(0, |&byte| byte as c_char))
+}
+
+/// A copy of `bytes` for the caller to free(3), or NULL if there are none.
+pub(crate) fn malloc_copy(bytes: &[u8]) -> Result<*mut c_void> {
+    if bytes.is_empty() {
+        return Ok(std::ptr::null_mut());
+    }
+    // SAFETY: any size may be asked for.
+    let copy = unsafe { libc::malloc(bytes.len()) };
+    if copy.is_null() {
+        return Err(memory::exhausted(bytes.len()));
+    }
+    // SAFETY: the block is new, and that long.
+    unsafe { copy.copy_from_nonoverlapping(bytes.as_ptr().cast(), bytes.len()) };
+    Ok(copy)
 }
 
 fn checked<T>(start: *mut T, count: usize, name: &str) -> Result<*mut T> {

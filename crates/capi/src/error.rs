@@ -12,21 +12,26 @@ use rankwire::{Cause, Error, Result};
 use crate::diagnosis::{Exported, c_text, rankwire_diagnosis};
 
 thread_local! {
-    static LAST: RefCell<Option<Box<Exported>>> = const { RefCell::new(None) };
+    static LAST: RefCell<Option<Box<Failure>>> = const { RefCell::new(None) };
+}
+
+struct Failure {
+    error: Error,
+    exported: Exported,
 }
 
 /// This thread's last failure, in full, over several lines; "" if it has had none. The text lasts
 /// until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn rankwire_last_error() -> *const c_char {
-    read_last(|last| last.message).unwrap_or(c"".as_ptr())
+    read_last(|last| last.exported.view.message).unwrap_or(c"".as_ptr())
 }
 
 /// This thread's last failure as data, or NULL if it has had none. It lasts until the thread's
 /// next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn rankwire_last_diagnosis() -> *const rankwire_diagnosis {
-    read_last(std::ptr::from_ref).unwrap_or_default()
+    read_last(|last| &raw const last.exported.view).unwrap_or_default()
 }
 
 /// The name of a status, such as "no-answer": "ok" for 0, and "unknown" for what is no cause.
@@ -46,20 +51,26 @@ pub extern "C" fn rankwire_cause_name(status: c_int) -> *const c_char {
 pub(crate) fn boundary(body: impl FnOnce() -> Result<()>) -> c_int {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => 0,
-        Ok(Err(error)) => remember(&error),
-        Err(panic) => remember(&bug(&*panic)),
+        Ok(Err(error)) => remember(error),
+        Err(panic) => remember(bug(&*panic)),
     }
 }
 
-fn read_last<T>(read: impl FnOnce(&rankwire_diagnosis) -> T) -> Option<T> {
-    LAST.try_with(|last| last.borrow().as_ref().map(|last| read(&last.view))).ok()?
+pub(crate) fn last_error() -> Option<Error> {
+    read_last(|last| last.error.clone())
+}
+
+fn read_last<T>(read: impl FnOnce(&Failure) -> T) -> Option<T> {
+    LAST.try_with(|last| last.borrow().as_deref().map(read)).ok()?
 }
 
 #[cold]
-fn remember(error: &Error) -> c_int {
+fn remember(error: Error) -> c_int {
+    let status = error.cause.code();
+    let failure = Box::new(Failure { exported: Exported::new(&error), error });
     // It is gone already if the thread is exiting. The status still tells the cause.
-    let _ = LAST.try_with(|last| last.replace(Some(Box::new(Exported::new(error)))));
-    error.cause.code()
+    let _ = LAST.try_with(|last| last.replace(Some(failure)));
+    status
 }
 
 #[cold]

@@ -43,9 +43,3 @@ pub unsafe extern "C" fn rankwire_set_log_callback(
         Ok(())
     })
 }
-
-/// The library's release, such as "0.1.0".
-#[unsafe(no_mangle)]
-pub extern "C" fn rankwire_version() -> *const c_char {
-    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
-}

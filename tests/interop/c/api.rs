@@ -50,6 +50,22 @@ fn the_example_runs_across_hosts_as_static_c_and_shared_cpp() {
 }
 
 #[test]
+#[ignore = "needs CMake"]
+fn cmake_finds_both_libraries_in_a_prefix_that_has_moved() {
+    let installed = Installed::get();
+    let output = installed.shell(
+        r#"mkdir 'moved prefix'; cp -a lib include 'moved prefix'
+        cmake -S "$REPO/crates/capi/examples" -B cmake -DCMAKE_PREFIX_PATH="$PWD/moved prefix" >&2
+        cmake --build cmake >&2
+        for program in cmake/hello{,-static}; do
+            RANK=0 WORLD_SIZE=1 $program | cut -d ' ' -f 1-4
+            ldd $program | grep -c 'moved prefix/lib/librankwire.so.0' || true
+        done"#,
+    );
+    assert_eq!(output, "rank 0 of 1\n1\nrank 0 of 1\n0\n");
+}
+
+#[test]
 #[ignore = "needs binutils"]
 fn both_libraries_export_what_the_header_declares_and_the_tests_call() {
     let installed = Installed::get();

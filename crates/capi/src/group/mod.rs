@@ -8,11 +8,11 @@ pub mod subgroups;
 use std::ffi::{c_char, c_int, c_void};
 
 use rankwire::error::Party;
-use rankwire::{Group, Link, Request, Result};
+use rankwire::{Error, Group, Link, Request, Result};
 
 use crate::argument::{self, Later, items_mut, natural, required, write_if_wanted, write_list};
 use crate::diagnosis::{rankwire_finding_callback, rankwire_party, show};
-use crate::error::boundary;
+use crate::error::{boundary, last_error};
 use crate::handle;
 use crate::request::{rankwire_request, start, step};
 
@@ -148,6 +148,19 @@ pub unsafe extern "C" fn rankwire_abort(
 ) -> c_int {
     // SAFETY: the caller passes a C string.
     boundary(|| handle::get(group).map(|group| group.0.abort(&unsafe { argument::reason(reason) })))
+}
+
+/// Like `rankwire_abort`, but every rank gets this thread's last failure, with its cause and evidence.
+/// It is for a call that has failed only here, such as one on a socket. A cause that leaves a group
+/// usable becomes RANKWIRE_ABORTED: RANKWIRE_INVALID_ARGUMENT, RANKWIRE_LIMIT_EXCEEDED,
+/// RANKWIRE_REMOTE_ERROR and RANKWIRE_CANCELLED.
+#[unsafe(no_mangle)]
+pub extern "C" fn rankwire_fail(group: *mut rankwire_group) -> c_int {
+    boundary(|| {
+        let error = last_error().ok_or_else(|| Error::invalid("this thread has had no failure"))?;
+        handle::get(group)?.0.fail(error);
+        Ok(())
+    })
 }
 
 /// Leaves the group, and frees the handle whatever the status. What this rank has sent is still

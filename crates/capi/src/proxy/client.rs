@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use rankwire::Result;
 use rankwire::proxy::{Client, Handle, Op, Reply, Request};
-use rankwire::socket::memory;
 
 use super::{RANKWIRE_MAX_FDS, rankwire_payload};
-use crate::argument::{Later, natural, required};
+use crate::argument::{Later, malloc_copy, natural, required};
 use crate::error::boundary;
 use crate::group::rankwire_group;
+use crate::growable::{self, Growable};
 use crate::handle;
 use crate::request::{rankwire_request, start};
 use crate::socket::rankwire_socket;
@@ -85,24 +85,63 @@ pub extern "C" fn rankwire_client_on_socket(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rankwire_client_call(
     client: *mut rankwire_client,
-    call: Option<&rankwire_proxy_request>,
+    call: *const rankwire_proxy_request,
+    reply: *mut rankwire_proxy_reply,
+) -> c_int {
+    // SAFETY: the same contract.
+    unsafe { rankwire_client_call_sized(rankwire_proxy_request::FIRST_SIZE, client, call, reply) }
+}
+
+/// What the macro `rankwire_client_call` calls, with `sizeof *call`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_client_call_sized(
+    size: usize,
+    client: *mut rankwire_client,
+    call: *const rankwire_proxy_request,
     reply: *mut rankwire_proxy_reply,
 ) -> c_int {
     // SAFETY: the caller lends the payload and the output.
-    boundary(|| unsafe { deliver(send(client, call, Client::call)?, &Later::new(reply)) })
+    boundary(|| unsafe {
+        deliver(
+            send(client, &growable::read(call, size, "call")?, Client::call)?,
+            &Later::new(reply),
+        )
+    })
 }
 
 /// Starts `rankwire_client_call`. Answers come in any order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rankwire_client_icall(
     client: *mut rankwire_client,
-    call: Option<&rankwire_proxy_request>,
+    call: *const rankwire_proxy_request,
+    reply: *mut rankwire_proxy_reply,
+    request: Option<&mut *mut rankwire_request>,
+) -> c_int {
+    // SAFETY: the same contract.
+    unsafe {
+        rankwire_client_icall_sized(
+            rankwire_proxy_request::FIRST_SIZE,
+            client,
+            call,
+            reply,
+            request,
+        )
+    }
+}
+
+/// What the macro `rankwire_client_icall` calls, with `sizeof *call`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_client_icall_sized(
+    size: usize,
+    client: *mut rankwire_client,
+    call: *const rankwire_proxy_request,
     reply: *mut rankwire_proxy_reply,
     request: Option<&mut *mut rankwire_request>,
 ) -> c_int {
     start(request, || {
-        let begin =
-            if call.is_some_and(|call| call.more != 0) { Client::queue } else { Client::start };
+        // SAFETY: the caller passes a struct of that size.
+        let call = &unsafe { growable::read(call, size, "call") }?;
+        let begin = if call.more != 0 { Client::queue } else { Client::start };
         // SAFETY: the caller lends the payload to this call, and the output to the request.
         let (mut pending, output) = unsafe { (send(client, call, begin)?, Later::new(reply)) };
         Ok(move |patience: Option<Duration>| {
@@ -116,10 +155,21 @@ pub unsafe extern "C" fn rankwire_client_icall(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rankwire_client_post(
     client: *mut rankwire_client,
-    call: Option<&rankwire_proxy_request>,
+    call: *const rankwire_proxy_request,
+) -> c_int {
+    // SAFETY: the same contract.
+    unsafe { rankwire_client_post_sized(rankwire_proxy_request::FIRST_SIZE, client, call) }
+}
+
+/// What the macro `rankwire_client_post` calls, with `sizeof *call`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_client_post_sized(
+    size: usize,
+    client: *mut rankwire_client,
+    call: *const rankwire_proxy_request,
 ) -> c_int {
     // SAFETY: the caller lends the payload.
-    boundary(|| unsafe { send(client, call, Client::post) })
+    boundary(|| unsafe { send(client, &growable::read(call, size, "call")?, Client::post) })
 }
 
 /// Tells a descriptor for an event loop, which stays the library's. Once the client has connected,
@@ -145,10 +195,9 @@ pub extern "C" fn rankwire_client_free(client: *mut rankwire_client) -> c_int {
 /// The payload's pointers are as the header says.
 unsafe fn send<T>(
     client: *const rankwire_client,
-    call: Option<&rankwire_proxy_request>,
+    call: &rankwire_proxy_request,
     send: impl FnOnce(&Client, Request) -> Result<T>,
 ) -> Result<T> {
-    let call = required(call, "call")?;
     // SAFETY: this function's contract.
     let (bytes, fds) = unsafe { call.payload.read() }?;
     let request = Request::new(Handle(call.connection), Op(call.op), bytes).with_fds(&fds);
@@ -173,18 +222,4 @@ fn deliver(reply: Reply, output: &Later<rankwire_proxy_reply>) -> Result<()> {
         });
     }
     Ok(())
-}
-
-fn malloc_copy(bytes: &[u8]) -> Result<*mut c_void> {
-    if bytes.is_empty() {
-        return Ok(std::ptr::null_mut());
-    }
-    // SAFETY: any size may be asked for.
-    let copy = unsafe { libc::malloc(bytes.len()) };
-    if copy.is_null() {
-        return Err(memory::exhausted(bytes.len()));
-    }
-    // SAFETY: the block is new, and that long.
-    unsafe { copy.copy_from_nonoverlapping(bytes.as_ptr().cast(), bytes.len()) };
-    Ok(copy)
 }

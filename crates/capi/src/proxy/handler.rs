@@ -197,8 +197,7 @@ thread_local! {
 impl Foreign {
     /// # Safety
     /// The handler's functions may be called with its context while this lives.
-    pub(super) unsafe fn new(handler: Option<&rankwire_handler>) -> Result<Self> {
-        let handler = *required(handler, "handler")?;
+    pub(super) unsafe fn new(handler: rankwire_handler) -> Result<Self> {
         required(handler.call, "handler->call").map(|_| Self(handler))
     }
 }

@@ -11,6 +11,7 @@ use super::handler::{Foreign, rankwire_handler};
 use crate::argument::{self, natural, required, write_if_wanted};
 use crate::error::boundary;
 use crate::group::rankwire_group;
+use crate::growable::{self, Growable};
 use crate::handle::{self, Slot};
 use crate::socket::listener::rankwire_listener;
 use crate::socket::rankwire_socket;
@@ -30,21 +31,45 @@ enum Driver {
 /// Makes a proxy that runs on a thread of its own. It has no client until it is told whom to serve.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rankwire_proxy_start(
-    handler: Option<&rankwire_handler>,
+    handler: *const rankwire_handler,
+    proxy: Option<&mut *mut rankwire_proxy>,
+) -> c_int {
+    // SAFETY: the same contract.
+    unsafe { rankwire_proxy_start_sized(rankwire_handler::FIRST_SIZE, handler, proxy) }
+}
+
+/// What the macro `rankwire_proxy_start` calls, with `sizeof *handler`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_proxy_start_sized(
+    size: usize,
+    handler: *const rankwire_handler,
     proxy: Option<&mut *mut rankwire_proxy>,
 ) -> c_int {
     // SAFETY: the caller keeps the handler usable until it has freed the proxy.
-    unsafe { open(handler, proxy, |service| service.spawn().map(Driver::Thread)) }
+    unsafe { open(handler, size, proxy, |service| service.spawn().map(Driver::Thread)) }
 }
 
 /// Makes a proxy that runs only inside `rankwire_proxy_progress`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rankwire_proxy_new(
-    handler: Option<&rankwire_handler>,
+    handler: *const rankwire_handler,
+    proxy: Option<&mut *mut rankwire_proxy>,
+) -> c_int {
+    // SAFETY: the same contract.
+    unsafe { rankwire_proxy_new_sized(rankwire_handler::FIRST_SIZE, handler, proxy) }
+}
+
+/// What the macro `rankwire_proxy_new` calls, with `sizeof *handler`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_proxy_new_sized(
+    size: usize,
+    handler: *const rankwire_handler,
     proxy: Option<&mut *mut rankwire_proxy>,
 ) -> c_int {
     // SAFETY: the caller keeps the handler usable until it has freed the proxy.
-    unsafe { open(handler, proxy, |service| Ok(Driver::Caller(Box::new(Slot::new(service))))) }
+    unsafe {
+        open(handler, size, proxy, |service| Ok(Driver::Caller(Box::new(Slot::new(service)))))
+    }
 }
 
 /// Makes it this rank's proxy, for `group` and every other group of its join. To change proxies,
@@ -64,7 +89,7 @@ pub extern "C" fn rankwire_proxy_serve_listener(
     listener: *mut rankwire_listener,
 ) -> c_int {
     boundary(|| {
-        handle::get(proxy)?.control.listen(handle::consume(listener)?.listening.take()?.listener);
+        handle::get(proxy)?.control.listen(handle::consume(listener)?.acceptor.take_listener()?);
         Ok(())
     })
 }
@@ -166,7 +191,9 @@ impl rankwire_proxy {
         self.control.abort(reason);
         match &self.driver {
             Driver::Caller(service) => {
-                service.lock().iter_mut().for_each(|service| service.abort(reason))
+                if let Some(service) = &mut *service.lock() {
+                    service.abort(reason);
+                }
             }
             Driver::Thread(thread) if thread.abort(reason) => {}
             Driver::Thread(_) => {
@@ -181,16 +208,18 @@ impl rankwire_proxy {
 }
 
 /// # Safety
-/// As for [`Foreign::new`].
+/// As for [`growable::read`] and [`Foreign::new`].
 unsafe fn open(
-    handler: Option<&rankwire_handler>,
+    handler: *const rankwire_handler,
+    size: usize,
     output: Option<&mut *mut rankwire_proxy>,
     drive: impl FnOnce(Service<Foreign>) -> Result<Driver>,
 ) -> c_int {
     boundary(|| {
         let output = required(output, "proxy")?;
         // SAFETY: this function's contract.
-        let service = Service::new(unsafe { Foreign::new(handler) }?)?;
+        let service =
+            Service::new(unsafe { Foreign::new(growable::read(handler, size, "handler")?) }?)?;
         let control = service.control().clone();
         *output = handle::new(rankwire_proxy { control, driver: drive(service)? });
         Ok(())

@@ -13,6 +13,7 @@ use super::{export, rankwire_endpoint, rankwire_socket, rankwire_socket_options}
 use crate::argument::{required, text};
 use crate::config::rankwire_config;
 use crate::error::boundary;
+use crate::growable::{self, Growable};
 use crate::handle::{self, Slot};
 use crate::wait::{patience, pause, rankwire_wakeup, write_wakeup};
 
@@ -35,12 +36,35 @@ pub(crate) struct Dialling {
 
 /// Makes a dial to the listener that gave `endpoint`.
 #[unsafe(no_mangle)]
-pub extern "C" fn rankwire_dial_endpoint(
+pub unsafe extern "C" fn rankwire_dial_endpoint(
     config: *const rankwire_config,
     endpoint: Option<&rankwire_endpoint>,
-    options: Option<&rankwire_socket_options>,
+    options: *const rankwire_socket_options,
     dial: Option<&mut *mut rankwire_dial>,
 ) -> c_int {
+    // SAFETY: the same contract.
+    unsafe {
+        rankwire_dial_endpoint_sized(
+            rankwire_socket_options::FIRST_SIZE,
+            config,
+            endpoint,
+            options,
+            dial,
+        )
+    }
+}
+
+/// What the macro `rankwire_dial_endpoint` calls, with `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_dial_endpoint_sized(
+    size: usize,
+    config: *const rankwire_config,
+    endpoint: Option<&rankwire_endpoint>,
+    options: *const rankwire_socket_options,
+    dial: Option<&mut *mut rankwire_dial>,
+) -> c_int {
+    // SAFETY: the caller passes a struct of that size.
+    let options = unsafe { growable::read(options, size, "options") };
     open(config, options, dial, |settings, options| {
         let endpoint =
             Endpoint::from_bytes(&required(endpoint, "endpoint")?.bytes.map(|byte| byte as u8))?;
@@ -58,9 +82,32 @@ pub extern "C" fn rankwire_dial_endpoint(
 pub unsafe extern "C" fn rankwire_dial_address(
     config: *const rankwire_config,
     address: *const c_char,
-    options: Option<&rankwire_socket_options>,
+    options: *const rankwire_socket_options,
     dial: Option<&mut *mut rankwire_dial>,
 ) -> c_int {
+    // SAFETY: the same contract.
+    unsafe {
+        rankwire_dial_address_sized(
+            rankwire_socket_options::FIRST_SIZE,
+            config,
+            address,
+            options,
+            dial,
+        )
+    }
+}
+
+/// What the macro `rankwire_dial_address` calls, with `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_dial_address_sized(
+    size: usize,
+    config: *const rankwire_config,
+    address: *const c_char,
+    options: *const rankwire_socket_options,
+    dial: Option<&mut *mut rankwire_dial>,
+) -> c_int {
+    // SAFETY: the caller passes a struct of that size.
+    let options = unsafe { growable::read(options, size, "options") };
     open(config, options, dial, |settings, options| {
         // SAFETY: the caller passes a C string.
         let targets = settings.targets_at(unsafe { text(address, "address") }?)?;
@@ -105,7 +152,14 @@ pub extern "C" fn rankwire_dial_get_wakeup(
         object.dialling.with(|it| {
             let longest_sleep = it.time_left(timeout, tick(timeout)).min(tick(timeout));
             let next_reading = timeout.map(|_| Instant::now() + longest_sleep);
-            let poller = super::poller_of(&mut it.poller, |poller| it.dial.register(poller, 0))?;
+            let poller = match &mut it.poller {
+                Some(poller) => poller,
+                None => {
+                    let poller = Poller::new()?;
+                    it.dial.register(&poller, 0)?;
+                    it.poller.insert(poller)
+                }
+            };
             let due = it.dial.deadline().into_iter().chain(next_reading).min();
             write_wakeup(wakeup, poller.as_fd(), due)
         })
@@ -136,7 +190,9 @@ impl Dialling {
             None if is_late => return Err(self.dial.diagnosis(Instant::now())),
             connected => connected,
         };
-        self.dial.take_finding().into_iter().for_each(|finding| tracing::warn!("{finding}"));
+        if let Some(finding) = self.dial.take_finding() {
+            tracing::warn!("{finding}");
+        }
         connected.map(|mut connection| connection.deregister().map(|()| connection)).transpose()
     }
 
@@ -149,12 +205,12 @@ impl Dialling {
 
 fn open(
     config: *const rankwire_config,
-    options: Option<&rankwire_socket_options>,
+    options: Result<rankwire_socket_options>,
     output: Option<&mut *mut rankwire_dial>,
     dial: impl FnOnce(&Settings, &rankwire_socket_options) -> Result<Dial>,
 ) -> c_int {
     boundary(|| {
-        let (options, output) = (required(options, "options")?, required(output, "dial")?);
+        let (options, output) = (&options?, required(output, "dial")?);
         let settings = options.settings(config)?;
         let dial = dial(&settings, options)?;
         let dialling = Dialling { dial, stopwatch: Stopwatch::start(Instant::now()), poller: None };

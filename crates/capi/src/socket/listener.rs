@@ -1,13 +1,12 @@
 //! Listeners.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rankwire::error::Party;
-use rankwire::socket::{Events, ListenOptions, Listener, Poller, random_key};
+use rankwire::socket::{Acceptor, ListenOptions, Listener, random_key};
 use rankwire::{Result, Settings, SocketType};
 
 use super::{copy, export, rankwire_endpoint, rankwire_socket, rankwire_socket_options};
@@ -15,24 +14,15 @@ use crate::argument::{descriptor, optional_text, required};
 use crate::config::rankwire_config;
 use crate::diagnosis::{rankwire_finding_callback, rankwire_party, show};
 use crate::error::boundary;
-use crate::handle::{self, Slot};
+use crate::growable::{self, Growable};
+use crate::handle;
 use crate::wait::{patience, pause, rankwire_wakeup, write_wakeup};
 
-const EVENTS_PER_CALL: usize = 64;
-
-/// Takes sockets of one type. Handshakes run side by side, inside `rankwire_listener_accept`, and
-/// nothing that a stranger does can fail or stall it. Calls on one listener take turns.
+/// Takes sockets of one type. A thread of its own answers callers, so a dial to it succeeds before
+/// anyone accepts, as in NCCL. Nothing that a stranger does can fail or stall it.
 pub struct rankwire_listener {
-    pub(crate) listening: Slot<Listening>,
+    pub(crate) acceptor: Acceptor,
     settings: Arc<Settings>,
-    /// Where others reach it, best first.
-    ips: Vec<IpAddr>,
-}
-
-pub(crate) struct Listening {
-    pub(crate) listener: Listener,
-    /// There once an event loop has asked for a descriptor.
-    poller: Option<Poller>,
 }
 
 /// Listens at `address`, such as "192.0.2.7:29500", with port 0 for any. With NULL it takes any
@@ -41,9 +31,32 @@ pub(crate) struct Listening {
 pub unsafe extern "C" fn rankwire_listener_new(
     config: *const rankwire_config,
     address: *const c_char,
-    options: Option<&rankwire_socket_options>,
+    options: *const rankwire_socket_options,
     listener: Option<&mut *mut rankwire_listener>,
 ) -> c_int {
+    // SAFETY: the same contract.
+    unsafe {
+        rankwire_listener_new_sized(
+            rankwire_socket_options::FIRST_SIZE,
+            config,
+            address,
+            options,
+            listener,
+        )
+    }
+}
+
+/// What the macro `rankwire_listener_new` calls, with `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_listener_new_sized(
+    size: usize,
+    config: *const rankwire_config,
+    address: *const c_char,
+    options: *const rankwire_socket_options,
+    listener: Option<&mut *mut rankwire_listener>,
+) -> c_int {
+    // SAFETY: the caller passes a struct of that size.
+    let options = unsafe { growable::read(options, size, "options") };
     open(config, options, listener, |settings, options| {
         // SAFETY: the caller passes a C string.
         match unsafe { optional_text(address, "address") }? {
@@ -64,9 +77,32 @@ pub unsafe extern "C" fn rankwire_listener_new(
 pub unsafe extern "C" fn rankwire_listener_adopt(
     config: *const rankwire_config,
     fd: c_int,
-    options: Option<&rankwire_socket_options>,
+    options: *const rankwire_socket_options,
     listener: Option<&mut *mut rankwire_listener>,
 ) -> c_int {
+    // SAFETY: the same contract.
+    unsafe {
+        rankwire_listener_adopt_sized(
+            rankwire_socket_options::FIRST_SIZE,
+            config,
+            fd,
+            options,
+            listener,
+        )
+    }
+}
+
+/// What the macro `rankwire_listener_adopt` calls, with `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rankwire_listener_adopt_sized(
+    size: usize,
+    config: *const rankwire_config,
+    fd: c_int,
+    options: *const rankwire_socket_options,
+    listener: Option<&mut *mut rankwire_listener>,
+) -> c_int {
+    // SAFETY: the caller passes a struct of that size.
+    let options = unsafe { growable::read(options, size, "options") };
     open(config, options, listener, |_, options| {
         // SAFETY: the caller keeps it open during the call.
         Ok((Listener::adopt(copy(unsafe { descriptor(fd) }?)?, options)?, None))
@@ -80,9 +116,8 @@ pub extern "C" fn rankwire_listener_get_endpoint(
     endpoint: Option<&mut rankwire_endpoint>,
 ) -> c_int {
     boundary(|| {
-        let (object, output) = (handle::get(listener)?, required(endpoint, "endpoint")?);
-        let endpoint =
-            object.listening.with(|it| it.listener.endpoint(object.ips.iter().copied()))?;
+        let output = required(endpoint, "endpoint")?;
+        let endpoint = handle::get(listener)?.acceptor.endpoint()?;
         output.bytes = endpoint.to_bytes().map(|byte| byte as c_char);
         Ok(())
     })
@@ -95,9 +130,7 @@ pub extern "C" fn rankwire_listener_get_address(
     party: Option<&mut rankwire_party>,
 ) -> c_int {
     boundary(|| {
-        let object = handle::get(listener)?;
-        let port = object.listening.with(|it| Ok(it.listener.port()))?;
-        let address = object.ips.first().map(|&ip| SocketAddr::new(ip, port));
+        let address = handle::get(listener)?.acceptor.address();
         *required(party, "party")? = (&Party { address, ..Party::default() }).into();
         Ok(())
     })
@@ -115,13 +148,10 @@ pub extern "C" fn rankwire_listener_accept(
     boundary(|| {
         let (object, socket) = (handle::get(listener)?, required(socket, "socket")?);
         let (settings, patience) = (&object.settings, patience(timeout_ms)?);
-        let accepted = object.listening.with(|it| {
-            it.take_events()?;
-            match patience {
-                Some(patience) => it.listener.progress(&pause(settings, patience)),
-                None => it.listener.accept(&settings.deadline()).map(Some),
-            }
-        })?;
+        let accepted = match patience {
+            Some(patience) => object.acceptor.progress(&pause(settings, patience))?,
+            None => Some(object.acceptor.accept(&settings.deadline())?),
+        };
         *socket = accepted.map_or(std::ptr::null_mut(), |connection| export(connection, settings));
         Ok(())
     })
@@ -133,12 +163,7 @@ pub extern "C" fn rankwire_listener_get_wakeup(
     listener: *mut rankwire_listener,
     wakeup: Option<&mut rankwire_wakeup>,
 ) -> c_int {
-    boundary(|| {
-        handle::get(listener)?.listening.with(|Listening { listener, poller }| {
-            let poller = super::poller_of(poller, |poller| listener.register(poller, 0))?;
-            write_wakeup(wakeup, poller.as_fd(), listener.deadline())
-        })
-    })
+    boundary(|| write_wakeup(wakeup, handle::get(listener)?.acceptor.as_fd(), None))
 }
 
 /// Shows `callback` the listener's new findings: strangers, refused callers, overflows.
@@ -150,7 +175,7 @@ pub unsafe extern "C" fn rankwire_listener_take_findings(
 ) -> c_int {
     boundary(|| {
         let object = handle::get(listener)?;
-        let next = || object.listening.lock().as_mut()?.listener.take_finding();
+        let next = || object.acceptor.take_finding();
         // SAFETY: the caller gave the callback for this.
         unsafe { show(std::iter::from_fn(next), callback, context) }
     })
@@ -162,25 +187,15 @@ pub extern "C" fn rankwire_listener_close(listener: *mut rankwire_listener) -> c
     handle::free(listener)
 }
 
-impl Listening {
-    fn take_events(&mut self) -> Result<()> {
-        let Some(poller) = &self.poller else { return Ok(()) };
-        let mut events = Events::with_capacity(EVENTS_PER_CALL);
-        poller.wait(&mut events, Some(Duration::ZERO))?;
-        events.iter().for_each(|event| self.listener.advance(Some(&event), Instant::now()));
-        Ok(())
-    }
-}
-
 /// `listen` gives the listener, and its addresses if it has chosen them.
 fn open(
     config: *const rankwire_config,
-    options: Option<&rankwire_socket_options>,
+    options: Result<rankwire_socket_options>,
     output: Option<&mut *mut rankwire_listener>,
     listen: impl FnOnce(&Settings, &ListenOptions) -> Result<(Listener, Option<Vec<IpAddr>>)>,
 ) -> c_int {
     boundary(|| {
-        let (options, output) = (required(options, "options")?, required(output, "listener")?);
+        let (options, output) = (options?, required(output, "listener")?);
         let settings = options.settings(config)?;
         let credentials = options
             .credentials(&settings, || Ok(settings.given_key().unwrap_or_else(random_key)))?;
@@ -194,8 +209,8 @@ fn open(
             (None, Some(bound)) if !bound.ip().is_unspecified() => vec![bound.ip()],
             (None, Some(_)) => settings.addresses(&[])?.advertised,
         };
-        let listening = Slot::new(Listening { listener, poller: None });
-        *output = handle::new(rankwire_listener { listening, settings, ips });
+        *output =
+            handle::new(rankwire_listener { acceptor: Acceptor::new(listener, ips)?, settings });
         Ok(())
     })
 }

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
 use rankwire::config::Setting;
-use rankwire::socket::{Connection, Credentials, Poller, os_error};
+use rankwire::socket::{Connection, Credentials, os_error};
 use rankwire::{Error, JobKey, Result, Settings, SocketType};
 
 use crate::argument::{Context, Later, descriptor, natural, required};
@@ -250,19 +250,4 @@ pub(crate) fn copy(fd: BorrowedFd) -> Result<OwnedFd> {
 
 fn export(connection: Connection, settings: &Arc<Settings>) -> *mut rankwire_socket {
     handle::new(rankwire_socket { connection: Slot::new(connection), settings: settings.clone() })
-}
-
-/// The poller in `place`. The first call makes it, and has `register` put the object in it.
-fn poller_of(
-    place: &mut Option<Poller>,
-    register: impl FnOnce(&Poller) -> Result<()>,
-) -> Result<&Poller> {
-    match place {
-        Some(poller) => Ok(poller),
-        None => {
-            let poller = Poller::new()?;
-            register(&poller)?;
-            Ok(place.insert(poller))
-        }
-    }
 }
