@@ -105,7 +105,8 @@ unsafe fn receive_raw(
             let mut next = libc::CMSG_FIRSTHDR(&raw const header);
             while let Some(message) = next.as_ref() {
                 if (message.cmsg_level, message.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-                    let bytes = message.cmsg_len - libc::CMSG_LEN(0) as usize;
+                    #[allow(clippy::unnecessary_cast, reason = "musl's is a u32")]
+                    let bytes = message.cmsg_len as usize - libc::CMSG_LEN(0) as usize;
                     let first = libc::CMSG_DATA(next).cast::<RawFd>();
                     let arrived = 0..bytes / size_of::<RawFd>();
                     for fd in arrived.map(|i| OwnedFd::from_raw_fd(first.add(i).read())) {

@@ -20,6 +20,11 @@ pub struct JoinHandle {
     generation: Generation,
 }
 
+// SAFETY: a thread's id may be used on any thread. On musl it is a pointer, which is never followed.
+unsafe impl Send for JoinHandle {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for JoinHandle {}
+
 struct Start {
     name: CString,
     run: Box<dyn FnOnce() + Send>,
