@@ -1,5 +1,6 @@
 //! What the kernel can tell about a socket. An option that it refuses counts as absent.
 
+use std::io::IoSliceMut;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -64,7 +65,10 @@ pub(crate) fn drops(fd: BorrowedFd) -> u32 {
 pub(crate) fn take_icmp(fd: BorrowedFd) -> Option<Icmp> {
     let mut control = [0; 256];
     let flags = MsgFlags::MSG_ERRQUEUE | MsgFlags::MSG_DONTWAIT;
-    let message = recvmsg::<()>(fd.as_raw_fd(), &mut [], Some(&mut control), flags).ok()?;
+    // The packet itself is of no use. But given no buffer at all, QEMU reports success and fills nothing in.
+    let mut byte = [0];
+    let mut packet = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(fd.as_raw_fd(), &mut packet, Some(&mut control), flags).ok()?;
     message.cmsgs().ok()?.find_map(|message| {
         let (error, sender) = match message {
             ControlMessageOwned::Ipv4RecvErr(error, sender) => {
