@@ -139,13 +139,11 @@ impl<D: Driven> Reactor<D> {
     }
 
     /// Takes the lock. It fails in a forked child, and once the reactor has broken down.
+    #[inline]
     pub fn lock(&self) -> Result<Guard<'_, D>> {
         // In a forked child the lock may be held by a thread that is not there.
         if self.generation.is_inherited() {
-            let name = D::NAME;
-            return Err(Error::invalid(format!(
-                "this {name} was made before a fork, and only the parent can use it"
-            )));
+            return Err(inherited(D::NAME));
         }
         let mut guard = Guard {
             reactor: self,
@@ -259,6 +257,7 @@ impl<D: Driven> Guard<'_, D> {
     }
 
     /// Closes the state after a fault of our own. It never runs again, and its callers get `error`.
+    #[cold]
     pub fn break_down(&mut self, error: Error) {
         if self.check_breakdown().is_ok() {
             let note = format!("this {} has dropped all its connections", D::NAME);
@@ -274,6 +273,7 @@ impl<D: Driven> Guard<'_, D> {
 
     /// Fails if the reactor has broken down. A wait frees the lock, so after one has failed, ask
     /// this before touching the state.
+    #[inline]
     pub fn check_breakdown(&self) -> Result<()> {
         match &self.shared.life {
             Life::Broken(error) => Err(error.clone()),
@@ -369,6 +369,7 @@ impl<D: Driven> Guard<'_, D> {
     }
 
     /// Flushes the state, and wakes the threads whose waits or timers have changed.
+    #[inline]
     fn announce(&mut self) {
         let Shared { driven, parking, sleeper, .. } = &mut *self.shared;
         driven.flush();
@@ -389,6 +390,7 @@ impl<D: Driven> Guard<'_, D> {
     }
 
     /// Gives up driving, and sees to it that another thread drives if one must.
+    #[inline]
     fn hand_over(&mut self) {
         self.announce();
         let Shared { driven, events, parking, standby, .. } = &mut *self.shared;
@@ -441,10 +443,10 @@ impl<D: Driven> Guard<'_, D> {
 }
 
 impl<D: Driven> Drop for Guard<'_, D> {
+    #[inline]
     fn drop(&mut self) {
         if std::thread::panicking() && !self.was_panicking {
-            let summary = format!("a thread has panicked inside this {}", D::NAME);
-            self.break_down(Error::new(Cause::System, summary));
+            self.break_down(panicked(D::NAME));
         }
         if !matches!(self.shared.life, Life::Broken(_)) {
             self.hand_over();
@@ -464,6 +466,16 @@ impl<D: Driven> DerefMut for Guard<'_, D> {
     fn deref_mut(&mut self) -> &mut D {
         &mut self.shared.driven
     }
+}
+
+#[cold]
+fn inherited(name: &str) -> Error {
+    Error::invalid(format!("this {name} was made before a fork, and only the parent can use it"))
+}
+
+#[cold]
+fn panicked(name: &str) -> Error {
+    Error::new(Cause::System, format!("a thread has panicked inside this {name}"))
 }
 
 /// The earlier of two times, where `None` is never.
