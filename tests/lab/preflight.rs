@@ -120,6 +120,7 @@ fn one_run_names_every_bad_host_with_its_rail_and_its_cause() {
     hosts[7].sysctl("net.ipv4.ip_local_port_range", "1024 65535");
     capture_port(&hosts[7], 31234);
     hosts[8].filter("input", "iifname ib0 meta length > 1400 drop");
+    hosts[10].filter("output", "oifname ib1 meta length > 1400 drop");
     hosts[9].filter("input", "ip saddr 10.10.0.12 drop");
     let job = preflight(&hosts, "").env("RANKWIRE_IFNAME", "eth0");
     let first = &job.run()[0];
@@ -129,10 +130,15 @@ fn one_run_names_every_bad_host_with_its_rail_and_its_cause() {
         "node5 ib1 no-answer",
         "node7 - port-hijacked",
         "node8 ib0 mtu-black-hole",
+        "node10 ib1 mtu-black-hole",
         "node9,node11 ib0 no-answer",
     ];
     assert_eq!(faults(first), expected, "{first:?}");
-    assert_eq!(first.json()["bad_hosts"], json!(["node1", "node3", "node5", "node7", "node8"]));
+    assert_eq!(
+        first.json()["bad_hosts"],
+        json!(["node1", "node3", "node5", "node7", "node8", "node10"])
+    );
+    first.assert_mentions("node10, on ib1: passes no full-sized packet");
     first.assert_mentions("port 31234").assert_mentions("ip_local_reserved_ports=30000-32767");
 }
 

@@ -19,7 +19,7 @@ use rankwire::proxy::Service;
 use rankwire::survey::preflight::{Options, Preflight};
 use rankwire::{Cause, Config, Error, Group, Result, survey};
 
-use self::exercise::{Echo, Steps};
+use self::exercise::{Echo, Steps, Timings};
 use self::judgement::{Judgement, Library};
 use self::record::Record;
 use self::roll_call::RollCall;
@@ -154,32 +154,44 @@ impl Rank {
             exercise::run(&group, args.bytes, &mut steps)
         });
         let timings = steps.finish();
+        let result = self.report(&group, exercised.map(|()| timings), args, &mut judgement, output);
+        let closed =
+            result.inspect_err(|error| group.fail(error.clone())).and_then(|()| group.close());
+        if let Err(error) = closed {
+            judgement.rankwire = Err(error);
+        }
+        self.conclude(&judgement, self.rank == 0, output)
+    }
 
-        let record = Record::of(&group);
-        let records =
-            exercised.and_then(|()| record::gather(&group, &record, self.rank == 0 || args.strict));
-        let mut reported = &[][..];
-        let result = match records {
-            Ok(records) => {
-                judgement.rankwire = Ok(judgement::describe(&group));
-                judgement.set_findings(&records, args.strict);
-                report::own_part(&record, &timings, output);
-                if self.rank == 0 {
-                    report::network(&judgement, output);
-                    report::whole_job(&group, &records, &timings, self.launcher, output);
-                }
-                reported = &record.findings;
-                // A launcher ends the job when a rank fails, so none does before the report is out.
-                exercise::hold(&group, args.hold).and_then(|()| group.barrier())
+    /// Gathers what the ranks have seen, which rank 0 prints, and then holds. If the group has
+    /// failed, rank 0 still prints what the survey had found.
+    fn report(
+        &self,
+        group: &Group,
+        timings: Result<Timings>,
+        args: &Args,
+        judgement: &mut Judgement,
+        output: &mut Output,
+    ) -> Result<()> {
+        let (record, wants_all) = (Record::of(group), self.rank == 0 || args.strict);
+        let gathered =
+            timings.and_then(|timings| Ok((timings, record::gather(group, &record, wants_all)?)));
+        judgement.rankwire =
+            gathered.as_ref().map(|_| judgement::describe(group)).map_err(Error::clone);
+        if self.rank == 0 {
+            report::network(judgement, output);
+        }
+        let reported = if gathered.is_ok() { &record.findings[..] } else { &[] };
+        let result = gathered.and_then(|(timings, records)| {
+            judgement.set_findings(&records, args.strict);
+            report::own_part(&record, &timings, output);
+            if self.rank == 0 {
+                report::whole_job(group, &records, &timings, self.launcher, output);
             }
-            Err(error) => {
-                judgement.rankwire = Err(error.clone());
-                if self.rank == 0 {
-                    report::network(&judgement, output);
-                }
-                Err(error)
-            }
-        };
+            exercise::hold(group, args.hold)?;
+            // A launcher ends the job when a rank fails, so none does before the report is out.
+            group.barrier()
+        });
 
         // What is in the job's report has been said once, which is enough for people.
         for finding in group.findings() {
@@ -187,12 +199,7 @@ impl Rank {
                 output.finding(finding);
             }
         }
-        if let Err(error) =
-            result.inspect_err(|error| group.fail(error.clone())).and_then(|()| group.close())
-        {
-            judgement.rankwire = Err(error);
-        }
-        self.conclude(&judgement, self.rank == 0, output)
+        result
     }
 
     /// If ranks are missing, the others still check their own hosts, and name the absent nodes.

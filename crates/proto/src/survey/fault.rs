@@ -67,20 +67,6 @@ impl Fault {
         self
     }
 
-    /// Sets the likely explanation.
-    #[must_use]
-    pub fn with_likely(mut self, likely: impl Into<String>) -> Self {
-        self.likely = Some(likely.into());
-        self
-    }
-
-    /// Sets what mends it.
-    #[must_use]
-    pub fn with_advice(mut self, advice: impl Into<String>) -> Self {
-        self.advice = Some(advice.into());
-        self
-    }
-
     /// The fault that `host` has found in itself.
     pub fn of_host(plan: &Plan, host: usize, found: &Error) -> Self {
         let fault = Self::new(plan, Subject::Host(host), found.cause, &found.summary);

@@ -153,7 +153,12 @@ impl Trials {
         });
         let likely =
             "a bad cable or port, a link at the wrong speed or MTU, or other traffic on it";
-        Fault::fold(plan, faults.map(|fault| fault.on_rail(rail).with_likely(likely)).collect())
+        Fault::fold(
+            plan,
+            faults
+                .map(|fault| Fault { likely: Some(likely.into()), ..fault.on_rail(rail) })
+                .collect(),
+        )
     }
 
     /// Gives each suspect a good partner, and another one than last time.

@@ -124,7 +124,9 @@ impl Rail {
 fn own_fault(plan: &Plan, host: usize, dials: &[Dial]) -> Option<Fault> {
     let inbound = || dials.iter().filter(|dial| dial.to.host == host);
     let from_peers = || inbound().filter(|dial| dial.from != host);
-    let is_closed = |to: Probe| from_peers().all(|dial| dial.to != to || dial.has_failed());
+    // Only an address's main listener sends a full-sized packet, so a stall says nothing of its port.
+    let got_in = |dial: &Dial| matches!(dial.outcome, Outcome::Reached | Outcome::Stalled);
+    let is_closed = |to: Probe| !from_peers().any(|dial| dial.to == to && got_in(dial));
     let admitted: BTreeSet<_> = from_peers().filter(|d| !d.has_failed()).map(|d| d.from).collect();
     let closed: Vec<_> = from_peers()
         .filter(|dial| dial.has_failed() && admitted.contains(&dial.from) && is_closed(dial.to))
@@ -137,13 +139,12 @@ fn own_fault(plan: &Plan, host: usize, dials: &[Dial]) -> Option<Fault> {
             Purpose::RootPort => "admit NCCL_COMM_ID's port in the firewall, or choose another",
             _ => "admit all the ports of net.ipv4.ip_local_port_range in the firewall",
         };
-        return Some(
-            Fault::new(plan, Subject::Host(host), first.outcome.cause(), what).with_advice(advice),
-        );
+        let fault = Fault::new(plan, Subject::Host(host), first.outcome.cause(), what);
+        return Some(Fault { advice: Some(advice.into()), ..fault });
     }
     let to_itself: Vec<_> = inbound().filter(|dial| dial.from == host).copied().collect();
     let fault = describe(plan, Subject::Host(host), "cannot connect to itself", &to_itself)?;
-    Some(fault.with_likely("lo is down, or a firewall filters it"))
+    Some(Fault { likely: Some("lo is down, or a firewall filters it".into()), ..fault })
 }
 
 /// The fault of a host that is to blame for the failures among `dials`, which it made or took.
@@ -165,7 +166,10 @@ fn host_fault(plan: &Plan, host: usize, dials: &[Dial], blamed: &[usize]) -> Opt
     };
     let fails_in = peers(&|dial| dial.has_failed() && dial.to.host == host) > 0;
     let fails_out = peers(&|dial| dial.has_failed() && dial.from == host) > 0;
+    let only_stalls =
+        dials.iter().all(|dial| matches!(dial.outcome, Outcome::Reached | Outcome::Stalled));
     let what = match (fails_in, fails_out) {
+        _ if only_stalls => format!("passes no full-sized packet with {share}"),
         (true, true) => format!("has no connection with {share}"),
         (true, false) => format!("takes no connection from {share}"),
         (false, _) => format!("makes no connection to {share}"),
@@ -201,7 +205,8 @@ fn describe(plan: &Plan, subject: Subject, what: &str, dials: &[Dial]) -> Option
     let [dialler, target] = [from, to.host].map(|host| plan.names(&[host]));
     let Listener { interface, ip, .. } = plan.listener(to);
     let what = format!("{what}: {target}'s {interface} ({ip}) {outcome} {dialler}");
-    Some(Fault::new(plan, subject, outcome.cause(), what).with_likely(outcome.likely()))
+    let fault = Fault::new(plan, subject, outcome.cause(), what);
+    Some(Fault { likely: Some(outcome.likely().into()), ..fault })
 }
 
 /// For each subnet, the name that most hosts have for their interface on it.
