@@ -28,6 +28,7 @@ dist.init_process_group('gloo', f'file://{store}', datetime.timedelta(seconds=15
 os.system('ss -Hltn')
 dist.all_reduce(torch.ones(4096))
 dist.barrier()
+dist.destroy_process_group()
 ";
 
 #[derive(Debug, Default)]
