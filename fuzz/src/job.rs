@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
-use rankwire_proto::group::{Buffer, GroupId, Members, Outcome, RequestId};
+use rankwire_proto::group::{Buffer, GroupId, Machine, Members, Outcome, RequestId};
 use rankwire_proto::{Cause, Error, Result};
 use rankwire_tests::sim::lend;
 
@@ -35,6 +35,10 @@ pub enum Operation {
     One(u8, u8, Call),
     /// A rank or the root dies.
     Kill(u8),
+    /// A connection is reset.
+    Reset(u8),
+    /// From now on a socket shows so many retransmissions, with so many hundred bytes in flight.
+    Silence(u8, u8, u8),
 }
 
 /// What a rank does. Other ranks are counted on from its own, or are the bits of a mask.
@@ -62,6 +66,8 @@ pub struct Job {
     first_calls: HashMap<(GroupId, usize), Shared>,
     /// The causes that what has happened so far can explain.
     excused: Vec<Cause>,
+    /// A link has been reset, or may be for its silence.
+    has_reset: bool,
     tampered: bool,
     results: Vec<(usize, Option<Cause>)>,
 }
@@ -91,6 +97,7 @@ impl Job {
             sent: HashMap::new(),
             first_calls: HashMap::new(),
             excused: Vec::new(),
+            has_reset: false,
             tampered: false,
             results: Vec::new(),
         }
@@ -106,7 +113,11 @@ impl Job {
             }
             Operation::Trickle(choice, len) => _ = self.mesh.step(choice, usize::from(len) + 1),
             Operation::Tick => {
-                self.excused.extend([Cause::PeerStalled, Cause::MissingRanks]);
+                // Dials, and everything else that is under way, take that long.
+                self.excused.extend([Cause::PeerStalled, Cause::MissingRanks, Cause::NoAnswer]);
+                if self.has_reset {
+                    self.excused.extend([Cause::LinkLost, Cause::PeerExited]);
+                }
                 self.mesh.tick();
             }
             Operation::All(group, ref call) => (0..nranks).for_each(|r| self.call(r, group, call)),
@@ -114,8 +125,22 @@ impl Job {
                 self.call(usize::from(rank) % nranks, group, call);
             }
             Operation::Kill(process) => {
-                self.excused.push(Cause::PeerExited);
+                self.excused.extend([Cause::PeerExited, Cause::Refused]);
                 self.mesh.exit(usize::from(process) % (nranks + 1));
+            }
+            Operation::Reset(socket) => {
+                self.has_reset = true;
+                if let Some(id) = usize::from(socket).checked_rem(self.mesh.sockets.len()) {
+                    self.mesh.reset(id);
+                }
+            }
+            Operation::Silence(socket, retransmits, hundreds) => {
+                self.has_reset = true;
+                if let Some(id) = usize::from(socket).checked_rem(self.mesh.sockets.len()) {
+                    let sample = &mut self.mesh.sockets[id].sample;
+                    sample.retransmits = retransmits;
+                    sample.bytes_in_flight = 100 * u64::from(hundreds);
+                }
             }
         }
         (0..nranks).for_each(|rank| self.collect(rank));

@@ -20,8 +20,8 @@ enum Change {
     Truncate(u8),
     /// Appends what waits for another socket, or for this one.
     Copy(u8),
-    /// Appends a control frame, whose payload starts with the number of its variant.
-    Control(u8, Vec<u8>),
+    /// Appends a control frame, whose payload starts with its component and its variant.
+    Control(u8, u8, Vec<u8>),
     Frame(Header, Vec<u8>),
 }
 
@@ -60,9 +60,9 @@ impl Tampering {
                 let copy = other[..other.len().min(4096)].to_vec();
                 mesh.sockets[id].inbox.extend(copy);
             }
-            Change::Control(variant, fields) => {
+            Change::Control(component, variant, fields) => {
                 // Zeros stand for the fields that the fuzzer has not found yet.
-                let payload = [&[variant % 32], &fields[..], &[0; 40]].concat();
+                let payload = [&[component % 9, variant % 11], &fields[..], &[0; 40]].concat();
                 inbox.extend(Header::default().frame(&payload));
             }
             Change::Frame(header, payload) => inbox.extend(header.frame(payload)),
@@ -73,7 +73,7 @@ impl Tampering {
 impl Header {
     fn frame(&self, payload: &[u8]) -> Vec<u8> {
         let fields: [&[u8]; 7] = [
-            &[self.kind % 8 + 1, self.call % 6],
+            &[self.kind % 10 + 1, self.call % 6],
             &(payload.len() as u32).to_le_bytes(),
             &u64::from(self.group).to_le_bytes(),
             &u64::from(self.number).to_le_bytes(),

@@ -4,9 +4,10 @@
 
 use rankwire_tests::sim::Trial;
 
-libfuzzer_sys::fuzz_target!(|input: (u32, u16, [Option<u16>; 2])| {
-    let (seed, network_seed, moments) = input;
-    let trial = Trial::variant(seed, network_seed, moments);
+libfuzzer_sys::fuzz_target!(|input: (u32, u16, [Option<u16>; 2], bool)| {
+    let (seed, network_seed, moments, is_relayed) = input;
+    let make = if is_relayed { Trial::with_lost_relay } else { Trial::new };
+    let trial = make(seed.into()).vary(network_seed, moments);
     let run = trial.run();
     assert_eq!(trial.judge(&run), None, "an untrue cause in {trial:?}\n{run}");
 });

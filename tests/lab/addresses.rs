@@ -319,9 +319,9 @@ fn a_root_that_is_kept_to_loopback_says_so_on_the_other_hosts() {
     let first =
         job.ranks[0].clone().env("RANKWIRE_IFNAME", "lo").env("RANKWIRE_LOG", "info").spawn();
     first.wait_for_line("has a link");
-    for rank in [job.ranks[1].run(), first.wait()] {
-        rank.assert_cause("no-interface").assert_mentions("node0").assert_mentions("only loopback");
-    }
+    let findings = job.ranks[1].run().assert_ok().findings("no-interface");
+    assert!(findings[0].contains("node0") && findings[0].contains("only loopback"), "{findings:?}");
+    first.wait().assert_ok();
     let config = Config::isolated([("RANKWIRE_TIMEOUT", "0.3")]);
     let id = hosts[0].run(|| UniqueId::new(&config.clone().interfaces("lo"))).unwrap();
     let error = hosts[1].run(|| Group::init(&config, &id, 1, 2)).unwrap_err();

@@ -51,10 +51,13 @@ fn no_rank_holds_more_than_64_links() {
 }
 
 #[test]
-fn a_top_that_cannot_be_reached_is_named_by_all() {
+fn a_top_that_cannot_be_reached_is_relayed_to_and_named_in_a_finding() {
     let mut scenario = Scenario::calm(blocks(3, 2));
     scenario.launches[0].unreachable = true;
-    assert_all_fail(&join(&scenario), Cause::NoAnswer, "0", 22 * SECOND);
+    let run = join(&scenario);
+    run.assert_ok();
+    let finding = &run.endings[2].findings[0];
+    assert_eq!((finding.cause, finding.peer.rank), (Cause::NoAnswer, Some(0)), "{finding}");
 }
 
 #[test]
@@ -83,6 +86,10 @@ fn a_leader_that_stops_after_joining_is_named_and_not_the_ranks_that_come_throug
         for (_, ending) in run.survivors().filter(beside_it) {
             let error = ending.error.as_ref().unwrap();
             assert_eq!(error.ranks.to_string(), leader.to_string(), "{error}");
+        }
+        if !stopped {
+            assert_eq!(run.endings[0].error.as_ref().unwrap().cause, Cause::LinkLost);
+            continue;
         }
         for error in [&run.endings[0].warnings[0], run.endings[0].error.as_ref().unwrap()] {
             assert_eq!((error.cause, error.peer.rank), (Cause::PeerStalled, Some(leader as u32)));

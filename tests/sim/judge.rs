@@ -173,12 +173,3 @@ fn a_send_in_a_subgroup_names_the_death_over_which_its_receiver_left() {
     });
     assert_eq!(verdicts(&scenario, &run), [(0, Verdict::True), (1, Verdict::True)], "{run}");
 }
-
-/// An expected failure. It is mended once a link that breaks between live ranks is resumed.
-#[test]
-fn a_reset_between_live_ranks_is_still_taken_for_a_death() {
-    let scenario = Scenario::calm(0..2).with_fault(50 * MS, Fault::Reset(1));
-    let run = scenario.run(late_barrier);
-    let expected = [0, 1].map(|process| (process, Verdict::Excused(Excuse::Reset)));
-    assert_eq!(verdicts(&scenario, &run), expected, "{run}");
-}

@@ -10,7 +10,7 @@ use rankwire_tests::sim::{Scenario, lend};
 use crate::{SECOND, failure};
 
 fn setup(nranks: u32) -> Setup {
-    Setup { me: Contact::default(), nranks, timeout: None, agreed: Vec::new() }
+    Setup { me: Contact::default(), nranks, timeout: None, agreed: Vec::new(), ..Setup::default() }
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod join;
 mod judge;
 mod limits;
 mod messages;
+mod networks;
 mod recovery;
 mod requests;
 mod subgroups;

@@ -112,7 +112,7 @@ mod tests {
         let addresses = vec!["192.0.2.1:258".parse().unwrap(), "[ff00::9]:3".parse().unwrap()];
         let bytes = Endpoint { key: JobKey::from_bytes([7; 16]), id: 5, addresses }.to_bytes();
         let fields: [&[u8]; 8] = [
-            &[0xb7, 2, 0x82, 0b10],
+            &[0xb7, 3, 0x82, 0b10],
             &[7; 16],
             &[5, 0, 0, 0, 0, 0, 0, 0],
             &[192, 0, 2, 1, 2, 1],

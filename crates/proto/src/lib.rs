@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod clock;
+pub mod codec;
 mod endpoint;
 pub mod error;
 pub mod group;
@@ -16,6 +17,7 @@ pub mod log;
 pub mod memory;
 pub mod proxy;
 mod rank_set;
+pub mod retry;
 mod socket_type;
 pub mod store;
 pub mod survey;

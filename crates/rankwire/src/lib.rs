@@ -26,6 +26,7 @@
 //! can be used alone: [`socket`] has the typed sockets, and [`iface`] the interface selector.
 
 pub mod config;
+mod driver;
 mod engine;
 mod group;
 #[cfg(feature = "log")]
@@ -39,7 +40,6 @@ pub mod survey;
 mod sys;
 
 mod unique_id;
-mod wires;
 
 use rankwire_socket::thread;
 

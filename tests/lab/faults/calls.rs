@@ -76,12 +76,9 @@ fn an_unreachable_listener_is_explained_with_what_it_sees() {
             }
             let address = ranks[1].listener_of(3).to_string();
             let texts = ["rank 1 (node0", &address, "rank 3 is alive", "accept queue is empty"];
-            scope(|scope| {
-                scope.spawn(|| assert_error(&ranks[1].connect(3).unwrap_err(), cause, "3", &texts));
-                sleep(seconds(0.5));
-                ranks[1].send(3, b"hello").and_then(|()| ranks[1].recv(3)).unwrap_err();
-            });
-            ranks.iter().for_each(|rank| assert_error(&rank.failure(), cause, "3", &texts));
+            assert_error(&ranks[1].connect_by_relay(3), cause, "3", &texts);
+            ranks[1].send(3, b"hello").unwrap();
+            assert_eq!(ranks[3].recv(1).unwrap(), b"hello");
         });
     }
 }
@@ -90,7 +87,8 @@ fn an_unreachable_listener_is_explained_with_what_it_sees() {
 #[ignore = "needs root"]
 fn those_that_wait_for_a_rank_that_is_stuck_in_a_dial_get_the_dials_cause() {
     let cluster = Cluster::new(2);
-    let ranks = cluster.join(2, &cluster.config(4.0));
+    // The wait ends before the dial turns to a relay.
+    let ranks = cluster.join(2, &cluster.config(0.8));
     cluster.hosts[1].filter("input", "iifname eth0 tcp flags == syn reject");
     let errors = on_all(&ranks, |group| match group.rank() {
         1 => {

@@ -102,20 +102,23 @@ fn a_rank_moves_after_the_join_and_its_callers_remember() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_rank_with_no_port_to_move_to_fails_every_rank_with_the_first_cause() {
+fn a_rank_with_no_port_to_move_to_is_relayed_to() {
     Cluster::each(3, |cluster| {
         cluster.capture(2, 30080, BOTH_HOOKS, Backend::Dead);
         let config = cluster.config(3.0).port_range(30080..=30080);
         let ranks = cluster.join(1, &config);
-        let error = ranks[1].connect(2).unwrap_err();
+        let error = ranks[1].connect_by_relay(2);
         assert_error(&error, Cause::PortHijacked, "2", &["NodePort", "not even its own host"]);
         drop(ranks);
 
         cluster.capture(0, 30080, BOTH_HOOKS, Backend::Dead);
         let job = cluster.check(1, "--timeout 3").env("RANKWIRE_PORT_RANGE", "30080-30080");
-        for rank in [start_linked(&job, 0), job.ranks[1].spawn(), job.ranks[2].spawn()] {
-            assert_fails(&rank.wait(), "port-hijacked", "0", &["NodePort", "rank 0 is alive"]);
-        }
+        let ranks = [start_linked(&job, 0), job.ranks[1].spawn(), job.ranks[2].spawn()];
+        assert_survives(
+            &ranks.map(|it| it.wait()),
+            "port-hijacked",
+            &["NodePort", "rank 0 is alive"],
+        );
     });
 }
 
@@ -204,17 +207,12 @@ fn a_proxy_call_follows_its_rank_off_a_captured_port() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_proxy_that_no_port_reaches_is_named_with_what_its_listener_sees() {
+fn a_proxy_that_no_port_reaches_is_relayed_to_and_named_with_what_its_listener_sees() {
     Cluster::each(2, |cluster| {
         let config = cluster.config(3.0).port_range(30080..=30089);
         let (port, outcome) =
             call_captured_proxy(&cluster, &config, PREROUTING, Backend::Dead, false);
-        let texts = [
-            "init from rank 1 to the proxy of rank 3",
-            &format!(":{port}"),
-            "NodePort",
-            "is alive",
-        ];
-        assert_error(&outcome.unwrap_err(), Cause::PortHijacked, "3", &texts);
+        let texts = ["relayed", &format!(":{port}"), "NodePort", "is alive"];
+        assert_error(&outcome.unwrap()[0], Cause::PortHijacked, "3", &texts);
     });
 }

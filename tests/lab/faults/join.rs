@@ -115,7 +115,7 @@ fn an_interface_is_absent_or_down_or_has_no_address() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_leader_that_cannot_reach_its_parent_is_explained_on_every_rank() {
+fn a_leader_that_cannot_reach_its_parent_is_relayed_and_says_why() {
     Cluster::each(2, |cluster| {
         let rule = format!("iifname eth0 tcp dport != {ROOT_PORT} tcp flags syn drop");
         cluster.hosts[0].filter("input", &rule);
@@ -123,10 +123,7 @@ fn a_leader_that_cannot_reach_its_parent_is_explained_on_every_rank() {
         let top = start_linked(&job, 0);
         let mut ranks = Job { ranks: job.ranks[1..].to_vec() }.run();
         ranks.push(top.wait());
-        for rank in &ranks {
-            let texts = ["(node1, pid", "cannot reach rank 0 (node0", "accept queue is empty"];
-            let error = assert_fails(rank, "no-answer", "0", &texts);
-            assert_eq!(error.peer.address.unwrap().ip(), cluster.ip(0));
-        }
+        let texts = ["(node1, pid", "cannot reach rank 0 (node0", "accept queue is empty"];
+        assert_survives(&ranks, "no-answer", &texts);
     });
 }

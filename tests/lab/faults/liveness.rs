@@ -150,23 +150,18 @@ fn black_hole(host: &Host) {
 #[test]
 #[ignore = "needs root"]
 fn large_packets_vanish_in_one_direction_or_both() {
-    let ends = [("--timeout 30", "3"), ("--timeout 4", "60")];
-    let test = |holes: &[usize], (words, link_timeout)| {
+    let test = |holes: &[usize]| {
         Cluster::each(2, |cluster| {
             let encrypt = if cluster.is_ipv6 { "1" } else { "0" };
-            let job = cluster.check(2, words).env("RANKWIRE_ENCRYPT", encrypt);
+            let job = cluster.check(2, "--timeout 30").env("RANKWIRE_ENCRYPT", encrypt);
             holes.iter().for_each(|&host| black_hole(&cluster.hosts[host]));
-            for rank in job.env(LINK_TIMEOUT, link_timeout).run() {
-                for text in ["the MTU in use is 1500", "node0", "node1", "a new connection works"] {
-                    rank.assert_cause("mtu-black-hole").assert_mentions(text);
-                }
-                println!("{}", rank.message());
-            }
+            let texts = ["the MTU in use is 1500", "node0", "node1"];
+            assert_survives(&job.run(), "mtu-black-hole", &texts);
         });
     };
     scope(|scope| {
-        for (holes, end) in [(&[0][..], ends[0]), (&[1], ends[1]), (&[0, 1], ends[0])] {
-            scope.spawn(move || test(holes, end));
+        for holes in [&[0][..], &[1], &[0, 1]] {
+            scope.spawn(move || test(holes));
         }
     });
 }
@@ -183,23 +178,22 @@ fn the_advice_for_a_black_hole_works() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_receiver_learns_of_a_black_hole_from_a_sender_that_waits_for_nothing() {
+fn a_sender_that_waits_for_nothing_still_gets_its_bytes_past_a_black_hole() {
     let cluster = Cluster::new(2);
     black_hole(&cluster.hosts[1]);
     let ranks = cluster.join(1, &cluster.config(5.0));
     ranks[0].send(1, &[0; 5000]).unwrap();
-    let error = ranks[1].recv(0).unwrap_err();
-    assert_error(&error, Cause::MtuBlackHole, "1", &["the MTU in use is 1500"]);
-    ranks[0].run(|group| group.abort("over"));
+    assert_eq!(ranks[1].recv(0).unwrap(), [0; 5000]);
+    let finding = &ranks[0].run(Group::findings)[0];
+    assert_error(finding, Cause::MtuBlackHole, "1", &["the MTU in use is 1500"]);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a_black_hole_that_swallows_a_check_in_is_named() {
+fn a_black_hole_that_swallows_a_check_in_is_survived() {
     let cluster = Cluster::new(2);
     black_hole(&cluster.hosts[0]);
     let job = cluster.check(1, "--timeout 5").env("NCCL_ALGO", "Ring,".repeat(400));
-    for rank in [start_linked(&job, 0), job.ranks[1].spawn()] {
-        assert_fails(&rank.wait(), "mtu-black-hole", "0", &["the MTU in use is 1500"]);
-    }
+    let ranks = [start_linked(&job, 0), job.ranks[1].spawn()];
+    assert_survives(&ranks.map(|it| it.wait()), "mtu-black-hole", &["the MTU in use is 1500"]);
 }

@@ -148,9 +148,17 @@ impl Member {
         self.group.party(rank).unwrap().address.unwrap()
     }
 
-    /// Returns the address that the connection was made to.
+    /// Returns the address that the connection was made to. It panics if that is relayed.
     fn connect(&self, to: u32) -> Result<SocketAddr, Error> {
         self.run(|group| Ok(group.connect(to, SocketType::PROXY)?.peer_addr().unwrap()))
+    }
+
+    /// Makes a connection that must be relayed, and returns the finding that says why.
+    fn connect_by_relay(&self, to: u32) -> Error {
+        self.run(|group| {
+            assert_eq!(group.connect(to, SocketType::PROXY).unwrap().peer_addr(), None);
+            group.findings().pop().unwrap()
+        })
     }
 
     /// Waits, with no call that blocks, until the group has failed.
@@ -205,6 +213,14 @@ fn assert_fails(outcome: &Outcome, cause: &str, ranks: &str, texts: &[&str]) -> 
     let error: Error = serde_json::from_value(outcome.json()["diagnosis"].take()).unwrap();
     assert_error(&error, error.cause, ranks, texts);
     error
+}
+
+/// Asserts that every process has succeeded, and that one has a finding of this cause with these texts.
+#[track_caller]
+fn assert_survives(outcomes: &[Outcome], cause: &str, texts: &[&str]) {
+    let findings: Vec<_> = outcomes.iter().flat_map(|it| it.assert_ok().findings(cause)).collect();
+    let has_texts = |finding: &String| texts.iter().all(|text| finding.contains(text));
+    assert!(findings.iter().any(has_texts), "expected {cause} with {texts:?} in {findings:?}");
 }
 
 #[track_caller]

@@ -1,208 +1,300 @@
 //! One turn of a process: it reads its sockets, drives its state machine, and writes.
+//!
+//! Like the real driver, it does what the machine asks and reports what the kernel shows. It has no
+//! policy of its own.
 
 use std::io::IoSlice;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rankwire_proto::group::{Action, Answer, LinkId, Machine, Node};
-use rankwire_proto::judge::ListenerReport;
-use rankwire_proto::{Cause, Error};
+use nix::errno::Errno;
+use rankwire_proto::error::Party;
+use rankwire_proto::group::{Action, Claim, GroupId, LinkId, Machine, Node, Report, Target};
+use rankwire_proto::judge::{ListenerReport, judge_broken_link};
 
-use super::dial::{Dial, Stage};
-use super::network::{Address, Event, Network, Segment, SocketId};
+use super::group::Shared;
+use super::network::{Address, Event, Segment, SocketId};
 use super::process::{Brain, Life, Process};
-use super::world::Job;
+use super::sockets::{Kernel, Step};
 
 /// How many segments a process reads before it writes, as one wait for events would give.
 const BATCH: usize = 256;
 /// The most that one write takes, so that links share a NIC.
 const MAX_WRITE: usize = 256 << 10;
-/// A link that is silent for this long is reported.
-const SILENCE: Duration = Duration::from_secs(2);
-const RECHECK: Duration = Duration::from_secs(1);
 
 pub(super) struct Driver<'t, 'a> {
-    pub job: &'t Job<'a>,
-    pub network: &'t mut Network,
+    pub kernel: Kernel<'t, 'a>,
     pub process: &'t mut Process<'a>,
-    pub index: usize,
-    /// The process's own clock, which its work moves on.
-    pub now: Duration,
 }
 
 impl Driver<'_, '_> {
     pub(super) fn take_turn(&mut self) {
+        let (process, at) = (self.kernel.process, self.kernel.now);
+        let _span = tracing::debug_span!("", process, ?at).entered();
         if matches!(self.process.life, Life::Unborn) {
-            self.start();
+            self.process.start(&mut self.kernel);
         }
         self.set_time();
-        if self.job.scenario.pipes.ragged {
-            let salt = self.network.rng.u64(..) | 1;
+        if self.kernel.job.scenario.pipes.ragged {
+            let salt = self.kernel.network.rng.u64(..) | 1;
             let inbox = self.process.inbox.make_contiguous();
             inbox.sort_by_key(|(id, _)| (*id as u64 + 1).wrapping_mul(salt));
         }
         for _ in 0..BATCH {
             let Some((id, segment)) = self.process.inbox.pop_front() else { break };
             self.handle_segment(id, segment);
-            self.note_knowledge();
+            self.carry_out_actions();
         }
-        if self.process.inbox.is_empty() && self.process.rank().is_some() {
+        if self.process.inbox.is_empty()
+            && let Some(brain) = self.process.brain.clone()
+        {
             self.set_time();
-            self.tend_dials();
-            self.recheck_links();
-            self.with_node(Node::handle_timeout);
+            self.process.sockets.retry_dials(&mut self.kernel);
+            while brain.with(|machine| machine.handle_timeout()) {
+                self.carry_out_actions();
+            }
         }
         self.flush();
-        while self.process.writes_left > 0 && self.advance_life() {
+        while self.process.writes_left > 0 && self.process.advance(&mut self.kernel) {
             self.flush();
         }
         match self.process.writes_left {
-            0 => self.die(),
+            0 => self.process.die(&mut self.kernel),
             _ => self.set_timer(),
         }
     }
 
-    fn set_time(&mut self) {
-        if let Some(rank) = self.process.rank() {
-            rank.node.borrow_mut().set_time(self.job.epoch + self.now);
+    pub(super) fn set_time(&mut self) {
+        if let Some(brain) = &self.process.brain {
+            brain.with(|machine| machine.set_time(self.kernel.job.epoch + self.kernel.now));
         }
     }
 
-    fn note_knowledge(&mut self) {
-        let can_tell = |node: &Node| node.knows_world_failed() && !node.has_said_goodbye();
-        let now = self.process.rank().is_some_and(|rank| can_tell(&rank.node.borrow()));
-        self.process.ending.could_tell |= now;
-    }
-
     fn set_timer(&mut self) {
-        let node = self.process.rank().and_then(|rank| rank.node.borrow().poll_timeout());
-        let dials = self.process.dials.iter().map(Dial::deadline);
-        let checks = dials.chain(self.process.troubled.values().copied());
-        let next =
-            checks.chain(node.map(|at| at - self.job.epoch)).chain(self.life_deadline()).min();
-        if let Some(next) = next.map(|next| next.max(self.now + Duration::from_nanos(1)))
+        let machine = self.process.brain.as_ref().and_then(|it| it.with(|it| it.poll_timeout()));
+        let machine = machine.map(|at| at - self.kernel.job.epoch);
+        let next = [machine, self.process.sockets.deadline(), self.process.alarm()];
+        let soonest = self.kernel.now + Duration::from_nanos(1);
+        if let Some(next) = next.into_iter().flatten().min().map(|next| next.max(soonest))
             && self.process.timer.is_none_or(|set| next < set)
         {
             self.process.timer = Some(next);
-            self.network.schedule(next, Event::Timer(self.index));
+            self.kernel.network.schedule(next, Event::Timer(self.kernel.process));
         }
     }
 
     fn handle_segment(&mut self, id: SocketId, segment: Segment) {
-        match (segment, self.process.sockets.get(&id)) {
-            (Segment::Open(address), _) => self.accept(id, address),
-            (_, None) => {}
-            (Segment::Opened, _) => self.say_hello(id),
-            (Segment::Bytes(bytes), _) => self.read(id, &bytes),
-            (Segment::Room, Some(&Stage::Open(link))) => self.transmit(link),
-            (Segment::Room, _) => {}
-            (Segment::End, Some(&Stage::Open(link))) => self.end(link, None),
-            (Segment::Reset, Some(&Stage::Open(link))) => {
-                let mut error = Error::new(Cause::PeerExited, "the connection was reset");
-                error.evidence.errno = Some(nix::errno::Errno::ECONNRESET as i32);
-                self.end(link, Some(error));
+        let Self { kernel, process } = self;
+        match (segment, process.sockets.link_of(id)) {
+            (Segment::Open(address), _) => process.sockets.accept(kernel, id, address),
+            _ if !process.sockets.has(id) => {}
+            (Segment::Opened, _) => {
+                let hello = process.sockets.greet(kernel, id);
+                self.write(id, hello);
             }
-            (Segment::End | Segment::Reset, _) => self.lose_attempt(id),
+            (Segment::Bytes(bytes), _) => self.read(id, &bytes),
+            (Segment::Room, Some(link)) => self.transmit(link),
+            (Segment::Room, None) => {}
+            (end @ (Segment::End | Segment::Reset), Some(link)) => {
+                let reset = || judge_broken_link(Errno::ECONNRESET as i32, Party::default());
+                self.report_delivery(link);
+                self.report(Report::Ended(link, matches!(end, Segment::Reset).then(reset)));
+            }
+            (Segment::End | Segment::Reset, None) => {
+                if let Some(link) = process.sockets.lose_attempt(kernel, id) {
+                    self.report_dial(link);
+                }
+                self.report_callers();
+            }
         }
-    }
-
-    fn report_delivery(&mut self, link: LinkId) {
-        let Some(&Some(id)) = self.process.links.get(link.0) else { return };
-        let len = self.network.unacknowledged(id);
-        self.brain().with(|machine| machine.handle_unacknowledged(link, len));
-    }
-
-    fn end(&mut self, link: LinkId, error: Option<Error>) {
-        self.report_delivery(link);
-        self.brain().with(|machine| machine.handle_end(link, error));
     }
 
     fn read(&mut self, id: SocketId, owner: &Bytes) {
+        let scenario = self.kernel.job.scenario;
         self.charge(owner.len());
-        self.network.note_read(id, owner.len(), self.now);
-        let started = self.job.scenario.costs.real_time.then(Instant::now);
+        self.kernel.network.note_read(id, owner.len(), self.kernel.now);
+        let started = scenario.costs.real_time.then(Instant::now);
         let mut rest = &owner[..];
         while !rest.is_empty() {
             let piece = &rest[..self.shorten(rest.len())];
-            let len = match self.process.sockets.get(&id) {
-                Some(&Stage::Open(link)) => {
-                    let copies = self.job.scenario.pipes.ragged && self.network.rng.bool();
-                    self.brain()
-                        .with(|machine| feed(machine, link, piece, (!copies).then_some(owner)))
+            let len = match self.process.sockets.link_of(id) {
+                Some(link) => {
+                    let copies = scenario.pipes.ragged && self.kernel.network.rng.bool();
+                    let owner = (!copies).then_some(owner);
+                    self.brain().with(|machine| feed(machine, link, piece, owner))
                 }
-                _ => self.shake_hands(id, piece),
+                None => self.shake_hands(id, piece),
             };
             rest = &rest[len..];
         }
-        self.now += started.map_or(Duration::ZERO, |started| started.elapsed());
+        self.kernel.now += started.map_or(Duration::ZERO, |started| started.elapsed());
+    }
+
+    fn shake_hands(&mut self, id: SocketId, bytes: &[u8]) -> usize {
+        let (len, step) = self.process.sockets.shake_hands(&mut self.kernel, id, bytes);
+        let (job, peer) = (self.kernel.job, self.kernel.network.peer(id));
+        let link = match step {
+            None => return len,
+            Some(Step::Write(reply)) => {
+                self.write(id, reply);
+                self.report_callers();
+                return len;
+            }
+            Some(Step::Accepted(caller)) => {
+                let is_tcp = self.kernel.network.is_remote(id) || self.process.rank().is_none();
+                let from = is_tcp.then(|| (job.ip(peer), 0).into());
+                self.brain().with(|machine| machine.handle_accept(caller, from))
+            }
+            Some(Step::Connected(link, address, proof)) => {
+                self.write(id, proof);
+                let party = Party { address: address.to_socket_addr(), ..job.party(peer) };
+                let own = || Ok(vec![job.ip(self.kernel.process)]);
+                let addresses = (address == Address::Root).then(own);
+                self.report(Report::Connected { link, peer: job.id(peer), party, addresses });
+                link
+            }
+        };
+        self.process.sockets.open(id, link);
+        self.process.ending.connections += 1;
+        self.process.ending.linked.push(peer);
+        self.report_callers();
+        len
     }
 
     /// Carries out actions and writes, in the order that [`Machine`] asks for.
-    pub(super) fn flush(&mut self) {
+    fn flush(&mut self) {
         let Some(brain) = self.process.brain.clone() else { return };
-        self.note_knowledge();
-        loop {
-            if let Some(action) = brain.with(|machine| machine.poll_action()) {
-                self.act(action);
-            } else if let Some(link) = brain.with(|machine| machine.poll_writable()) {
-                self.transmit(link);
-            } else {
-                return;
-            }
+        self.carry_out_actions();
+        while let Some(link) = brain.with(|machine| machine.poll_writable()) {
+            self.transmit(link);
+            self.carry_out_actions();
         }
+        self.carry_out_actions();
     }
 
-    fn act(&mut self, action: Action) {
-        match action {
+    fn carry_out_actions(&mut self) {
+        let Some(brain) = self.process.brain.clone() else { return };
+        let can_tell = |node: &Node| node.knows_world_failed() && !node.has_said_goodbye();
+        let could_tell = self.process.rank().is_some_and(|rank| can_tell(&rank.node.borrow()));
+        self.process.ending.could_tell |= could_tell;
+        while let Some(action) = brain.with(|machine| machine.poll_action()) {
             // A process that dies half way through its turn does no more.
-            _ if self.process.writes_left == 0 => {}
-            Action::Dial(link, target) => self.dial(link, &target),
-            Action::Close(link) => self.close_link(link),
-            Action::StopListening => self.addresses().take(1).for_each(|a| self.stop_listening(a)),
-            Action::CheckLink(link, waited) => self.check_link(link, waited),
+            if self.process.writes_left > 0 {
+                self.carry_out(action);
+            }
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        tracing::trace!("{action:?}");
+        let Self { kernel, process } = self;
+        let sockets = &mut process.sockets;
+        match action {
+            Action::BindHostName(_) => {
+                let name = Address::Name(kernel.job.host(kernel.process));
+                process.ending.parent = kernel.network.listener(name);
+                let has_won = sockets.listen(kernel, name);
+                let claim = if has_won { Claim::Won { has_rival: false } } else { Claim::Taken };
+                self.report(Report::HostName(Ok(claim)));
+            }
+            Action::Dial(link, target) | Action::AddTarget(link, target) => {
+                self.dial(link, &target)
+            }
+            Action::InspectDial(link) => self.report_dial(link),
+            Action::SampleLink(link) => {
+                if let Some(id) = sockets.socket_of(link) {
+                    let sample = kernel.network.sample(id, kernel.now);
+                    let seen = (sample, Party::default(), Party::default());
+                    self.report(Report::Sample(link, Box::new(seen)));
+                }
+            }
             Action::CheckDelivery(link) => self.report_delivery(link),
-            Action::Failed(_) => {}
-            Action::Asked(asker) => {
-                let answer =
-                    Answer::Listening { report: ListenerReport::default(), moved_to: None };
-                self.with_node(|node| node.answer(asker, answer));
+            Action::Close(link) => sockets.close(kernel, link),
+            Action::Reset(link) => {
+                if let Some(id) = sockets.socket_of(link) {
+                    kernel.network.reset(id, kernel.now);
+                }
+                sockets.close(kernel, link);
             }
-            Action::Answered(rank, answer) => self.handle_answer(rank, &answer),
-            Action::Warn(warning) => self.process.ending.warnings.push(warning),
+            Action::InspectListener(_) => {
+                let is_captured = kernel.job.scenario.launches[kernel.process].is_captured;
+                let (port, reaches_itself) = (Address::FIRST_PORT, Some(!is_captured));
+                let report = ListenerReport { port, reaches_itself, ..ListenerReport::default() };
+                self.report(Report::Listener(report));
+            }
+            Action::OpenPort => {
+                let port = sockets.open_port(kernel);
+                self.report(Report::Port(Some(port)));
+            }
+            Action::StopListening => {
+                process.ending.stopped_listening = true;
+                sockets.close_listeners(kernel, |address| !matches!(address, Address::Port(..)));
+            }
+            Action::ListenAgain => _ = sockets.listen(kernel, Address::Root),
+            Action::CloseListeners => sockets.close_listeners(kernel, |_| true),
+            Action::Failed(GroupId::WORLD) => {
+                let failure =
+                    |rank: &Rc<Shared>| rank.node.borrow().failure(GroupId::WORLD).cloned();
+                process.root_news = process.rank().and_then(failure);
+            }
+            Action::CheckDescriptors | Action::Failed(_) => {}
+            Action::Finding(finding) => process.ending.findings.push(finding),
+            Action::LongWait(warning) | Action::Warn(warning) => {
+                process.ending.warnings.push(warning);
+            }
+            Action::Pair { .. } | Action::Resume(_) | Action::Shutdown(_) => {
+                unreachable!("no simulated program opens a connection of its own")
+            }
         }
     }
 
-    fn check_link(&mut self, link: LinkId, waited: Duration) {
-        let Some(&Some(id)) = self.process.links.get(link.0) else { return };
-        let silent = self.network.cut_at(id).map_or(Duration::ZERO, |at| waited.min(self.now - at));
-        let peer = Address::Process(self.network.peer(id));
-        let lost = (silent >= SILENCE).then(|| self.path_error(Cause::LinkLost, peer));
-        if silent >= self.job.scenario.link_timeout {
-            self.end(link, lost);
-        } else {
-            if lost.is_some() {
-                self.process.troubled.insert(link, self.now + RECHECK);
+    fn dial(&mut self, link: LinkId, target: &Target) {
+        let Self { kernel, process } = self;
+        let address = match target {
+            Target::HostName(_) => Address::Name(kernel.job.host(kernel.process)),
+            Target::Root(..) | Target::RootAtHome { .. } => Address::Root,
+            Target::Rank { contact, gives_way, .. } => {
+                // A garbled contact leads to some other process.
+                let peer = contact.pid as usize % kernel.job.scenario.launches.len();
+                let is_from_peer = |id| kernel.network.peer(id) == peer;
+                if *gives_way && process.sockets.callers().any(is_from_peer) {
+                    return self.report(Report::Crossing(link));
+                }
+                if matches!(process.life, Life::Joining(_)) {
+                    process.ending.parent = Some(peer);
+                }
+                Address::Port(peer, contact.port)
             }
-            self.with_node(|node| node.handle_trouble(link, lost));
+        };
+        process.sockets.dial(kernel, link, address);
+    }
+
+    fn report(&self, report: Report) {
+        tracing::trace!("{report:?}");
+        self.brain().with(|machine| machine.handle_report(report));
+    }
+
+    fn report_dial(&self, link: LinkId) {
+        if let Some(state) = self.process.sockets.inspect_dial(&self.kernel, link) {
+            self.report(Report::Dialling(link, state));
         }
     }
 
-    /// Like the engine, goes on checking a silent link until it heals, though no call waits on it.
-    fn recheck_links(&mut self) {
-        let due = self.process.troubled.extract_if(.., |_, at| *at <= self.now);
-        for (link, _) in due.collect::<Vec<_>>() {
-            if self.process.links[link.0].and_then(|id| self.network.cut_at(id)).is_some() {
-                self.process.troubled.insert(link, self.now + RECHECK);
-            } else {
-                self.with_node(|node| node.handle_trouble(link, None));
-            }
+    fn report_delivery(&self, link: LinkId) {
+        if let Some(id) = self.process.sockets.socket_of(link) {
+            self.report(Report::Unacknowledged(link, self.kernel.network.unacknowledged(id)));
         }
+    }
+
+    fn report_callers(&self) {
+        self.report(Report::PendingCallers(self.process.sockets.callers().next().is_some()));
     }
 
     fn transmit(&mut self, link: LinkId) {
-        let Some(&Some(id)) = self.process.links.get(link.0) else { return };
+        let Some(id) = self.process.sockets.socket_of(link) else { return };
         let brain = self.brain();
-        if let (Brain::Rank(rank), false) = (&brain, self.job.scenario.pipes.ragged) {
+        if let (Brain::Rank(rank), false) = (&brain, self.kernel.job.scenario.pipes.ragged) {
             while let Some(bytes) = rank.node.borrow_mut().take_output(link) {
                 self.write(id, bytes);
             }
@@ -213,7 +305,7 @@ impl Driver<'_, '_> {
     fn write_some(&mut self, id: SocketId, slices: &[IoSlice]) -> usize {
         let offered: usize = slices.iter().map(|slice| slice.len()).sum();
         assert!(offered > 0, "a write of nothing looks like a full socket");
-        let room = self.network.room(id);
+        let room = self.kernel.network.room(id);
         let len = self.shorten(offered.min(room).min(MAX_WRITE));
         let mut bytes = Vec::with_capacity(len);
         for slice in slices {
@@ -221,7 +313,8 @@ impl Driver<'_, '_> {
         }
         if len > 0 {
             if self.process.clean_writes == Some(0) {
-                bytes[self.network.rng.usize(..len.min(100))] ^= 1 << self.network.rng.u8(..8);
+                let rng = &mut self.kernel.network.rng;
+                bytes[rng.usize(..len.min(100))] ^= 1 << rng.u8(..8);
             }
             self.process.clean_writes =
                 self.process.clean_writes.and_then(|left| left.checked_sub(1));
@@ -230,35 +323,31 @@ impl Driver<'_, '_> {
         len
     }
 
-    pub(super) fn write(&mut self, id: SocketId, bytes: Bytes) {
+    fn write(&mut self, id: SocketId, bytes: Bytes) {
         let Some(left) = self.process.writes_left.checked_sub(1) else { return };
         self.process.writes_left = left;
         self.charge(bytes.len());
-        self.network.send(id, Segment::Bytes(bytes), self.now);
+        self.kernel.network.send(id, Segment::Bytes(bytes), self.kernel.now);
     }
 
     fn charge(&mut self, len: usize) {
-        let costs = self.job.scenario.costs;
-        self.now += costs.message + costs.mebibyte.mul_f64(len as f64 / f64::from(1 << 20));
+        let costs = self.kernel.job.scenario.costs;
+        self.kernel.now += costs.message + costs.mebibyte.mul_f64(len as f64 / f64::from(1 << 20));
     }
 
     /// Often cuts a read or a write short, with a liking for the first bytes.
     fn shorten(&mut self, len: usize) -> usize {
-        let rng = &mut self.network.rng;
+        let rng = &mut self.kernel.network.rng;
         match rng.u8(..8) {
-            _ if len == 0 || !self.job.scenario.pipes.ragged => len,
+            _ if len == 0 || !self.kernel.job.scenario.pipes.ragged => len,
             0 => rng.usize(1..=len),
             1 => rng.usize(1..=len.min(48)),
             _ => len,
         }
     }
 
-    pub(super) fn brain(&self) -> Brain {
+    fn brain(&self) -> Brain {
         self.process.brain.clone().expect("a process with sockets has a state machine")
-    }
-
-    pub(super) fn with_node<T>(&self, work: impl FnOnce(&mut Node) -> T) -> T {
-        work(&mut self.process.rank().expect("only a rank dials or waits").node.borrow_mut())
     }
 }
 

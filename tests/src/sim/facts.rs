@@ -18,9 +18,12 @@ impl Facts<'_> {
         self.trial.scenario.launches.len()
     }
 
-    /// A process's id is its number, and what names no process is the root.
+    /// A process's id is its number. What names neither a process nor a rank is the root, for which
+    /// rank 0 also answers.
     pub(super) fn process(&self, party: &Party) -> usize {
-        party.pid.map_or(self.root(), |pid| pid as usize)
+        let claimant = party.rank.and_then(|rank| self.claimants(rank).next());
+        let claimant = claimant.filter(|&process| Some(process) != self.root_owner());
+        party.pid.map(|pid| pid as usize).or(claimant).unwrap_or(self.root())
     }
 
     pub(super) fn launch(&self, process: usize) -> Option<&Launch> {
@@ -75,14 +78,42 @@ impl Facts<'_> {
 
     /// Whether a firewall drops what `dialler` sends to the listener of `process`.
     pub(super) fn is_firewalled(&self, dialler: usize, process: usize) -> bool {
-        self.host(dialler) != self.host(process)
-            && self.launch(process).is_some_and(|launch| launch.unreachable)
+        let hosts = (self.host(dialler), self.host(process));
+        let is_blocked = self.trial.scenario.blocks.iter().any(|it| (it.from, it.to) == hosts);
+        hosts.0 != hosts.1 && self.launch(process).is_some_and(|it| it.unreachable || is_blocked)
+    }
+
+    /// Whether what `dialler` sends to the first port of `process` is answered with a reset.
+    pub(super) fn is_rejected(&self, dialler: usize, process: usize) -> bool {
+        let hosts = (self.host(dialler), self.host(process));
+        let mut blocks = self.trial.scenario.blocks.iter();
+        let is_rejected = blocks.any(|block| (block.from, block.to) == hosts && block.rejects);
+        hosts.0 != hosts.1 && self.launch(process).is_some_and(|it| it.is_captured || is_rejected)
+    }
+
+    /// Whether one of the two cannot dial the other, and a process between them had gone by `time`.
+    pub(super) fn has_lost_relay(&self, a: usize, b: usize, time: Duration) -> bool {
+        let is_hard = |a, b| self.is_firewalled(a, b) || self.is_rejected(a, b);
+        let (up, down) = (self.lineage(a), self.lineage(b));
+        let mut relays = up[1..].iter().chain(&down[1..]).copied().chain([self.root()]);
+        let has_gone = |relay| {
+            // Most roots go when the join ends.
+            let ending = self.ending(self.owner(relay));
+            (relay != a && relay != b)
+                && ending.gone_at.is_some_and(|at| at <= time)
+                && (self.owner(relay) != self.root() || ending.struck)
+        };
+        (is_hard(a, b) || is_hard(b, a)) && relays.any(has_gone)
     }
 
     pub(super) fn was_reset(&self, a: usize, b: usize) -> bool {
+        let hosts = [self.host(a), self.host(b)];
+        let is_burst =
+            |fault: Fault| matches!(fault, Fault::ResetBurst(host, _) if hosts.contains(&host));
         let (a, b) = (self.owner(a), self.owner(b));
         let mut resets = self.run.resets.iter().map(|ends| ends.map(|end| self.owner(end)));
         resets.any(|ends| ends == [a, b] || ends == [b, a])
+            || hosts[0] != hosts[1] && self.trial.scenario.faults.iter().any(|it| is_burst(it.1))
     }
 
     /// Whether a process on `path` was stopped, or a hop of it cut, between these two times.
@@ -95,6 +126,10 @@ impl Facts<'_> {
                     (path.iter().any(|&process| self.owner(process) == stopped), length)
                 }
                 Fault::Cut(host, length) => (path.windows(2).any(|hop| crosses(hop, host)), length),
+                Fault::ResetBurst(host, _) => (path.windows(2).any(|hop| crosses(hop, host)), None),
+                Fault::Reset(_) => {
+                    (path.windows(2).any(|hop| self.was_reset(hop[0], hop[1])), None)
+                }
                 _ => return false,
             };
             is_on_path && at <= to && length.is_none_or(|length| from <= at + length)

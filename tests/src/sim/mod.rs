@@ -22,6 +22,7 @@ mod process;
 mod run;
 mod scenario;
 mod script;
+mod sockets;
 mod trial;
 mod truth;
 mod verdict;
@@ -29,7 +30,7 @@ mod world;
 
 pub use self::group::{Group, lend};
 pub use self::run::{Ending, Run};
-pub use self::scenario::{Costs, Fault, Launch, Pipes, Root, Scenario};
+pub use self::scenario::{Block, Costs, Fault, Launch, Pipes, Root, Scenario};
 pub use self::script::{Script, Step, pattern};
 pub use self::trial::{Slip, Trial};
 pub use self::verdict::{Excuse, Flaw, Verdict};

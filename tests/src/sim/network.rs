@@ -1,23 +1,28 @@
 //! The kernels and wires of a simulation: sockets, listeners, NICs, and the queue of events.
 
 use std::cmp::Ordering;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
+use rankwire_proto::judge::LinkSample;
 
-use super::{Pipes, Scenario};
+use super::{Block, Pipes, Scenario};
+
+/// How long a connection is idle before its kernel probes the other end.
+const KEEPALIVE: Duration = Duration::from_secs(2);
 
 /// The two ends of a connection differ in the lowest bit.
 pub(super) type SocketId = usize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Address {
     Root,
     /// The Unix name that a host's ranks race for.
     Name(u32),
-    Process(usize),
+    /// A port of a process.
+    Port(usize, u16),
 }
 
 #[derive(Debug)]
@@ -51,10 +56,11 @@ pub(super) struct Network {
     sockets: Vec<Socket>,
     /// What waits for a cut to heal.
     held: Vec<(SocketId, Segment)>,
-    root: Option<usize>,
-    listening: Vec<bool>,
+    listeners: BTreeMap<Address, usize>,
     hosts: Vec<u32>,
-    unreachable: Vec<bool>,
+    /// For each launch, whether a firewall hides it, and whether its first port is captured.
+    troubles: Vec<(bool, bool)>,
+    blocks: Vec<Block>,
 }
 
 #[derive(Clone, Default)]
@@ -62,9 +68,10 @@ pub(super) struct Nic {
     pub sent: u64,
     pub received: u64,
     pub cut_at: Option<Duration>,
+    /// Until when its packets are answered with resets.
+    pub resets_until: Duration,
     sending_until: Duration,
     receiving_until: Duration,
-    name_holder: Option<usize>,
 }
 
 #[derive(Default)]
@@ -72,13 +79,21 @@ struct Socket {
     owner: usize,
     host: u32,
     open: bool,
+    /// Bytes on their way to it were lost for good, so it takes no later ones.
+    is_severed: bool,
     blocked: bool,
+    written: u64,
     /// What it has written and its peer has not read.
     unread: usize,
     /// What it has written and its peer's host has not got.
     on_the_way: usize,
     /// When its last segment gets there. Later ones must not pass it.
     last_due: Duration,
+}
+
+enum Filter {
+    Drops,
+    Rejects,
 }
 
 struct Due(Duration, u64, Event);
@@ -95,10 +110,10 @@ impl Network {
             scheduled: 0,
             sockets: Vec::new(),
             held: Vec::new(),
-            root: None,
-            listening: vec![false; hosts.len()],
+            listeners: BTreeMap::new(),
             hosts,
-            unreachable: scenario.launches.iter().map(|launch| launch.unreachable).collect(),
+            troubles: scenario.launches.iter().map(|it| (it.unreachable, it.is_captured)).collect(),
+            blocks: scenario.blocks.clone(),
         }
     }
 
@@ -112,26 +127,21 @@ impl Network {
     }
 
     pub(super) fn listener(&self, address: Address) -> Option<usize> {
-        match address {
-            Address::Root => self.root,
-            Address::Name(host) => self.nics[host as usize].name_holder,
-            Address::Process(process) => self.listening[process].then_some(process),
-        }
+        self.listeners.get(&address).copied()
     }
 
     pub(super) fn set_listener(&mut self, address: Address, process: Option<usize>) {
-        match address {
-            Address::Root => self.root = process,
-            Address::Name(host) => self.nics[host as usize].name_holder = process,
-            Address::Process(own) => self.listening[own] = process.is_some(),
-        }
+        match process {
+            Some(process) => self.listeners.insert(address, process),
+            None => self.listeners.remove(&address),
+        };
     }
 
     pub(super) fn connect(&mut self, owner: usize, to: Address, now: Duration) -> SocketId {
         let host = match to {
             Address::Root => self.hosts[self.hosts.len() - 1],
             Address::Name(host) => host,
-            Address::Process(process) => self.hosts[process],
+            Address::Port(process, _) => self.hosts[process],
         };
         let id = self.sockets.len();
         self.sockets.push(Socket {
@@ -183,6 +193,22 @@ impl Network {
         if self.is_remote(id) { self.sockets[id].on_the_way as u64 } else { 0 }
     }
 
+    /// What `TCP_INFO` would show.
+    pub(super) fn sample(&self, id: SocketId, now: Duration) -> LinkSample {
+        let (socket, last_heard) = (&self.sockets[id], self.cut_at(id).unwrap_or(now));
+        let (is_cut, has_bytes) = (self.cut_at(id).is_some(), socket.on_the_way > 0);
+        LinkSample {
+            segments_in: last_heard.as_millis() as u32,
+            heard_ago: now.saturating_sub(last_heard),
+            bytes_acked: socket.written - socket.on_the_way as u64,
+            bytes_in_flight: socket.on_the_way as u64,
+            retransmits: (is_cut && has_bytes).into(),
+            probes: (is_cut && !has_bytes).into(),
+            window_shut: socket.blocked && !has_bytes,
+            ..LinkSample::default()
+        }
+    }
+
     pub(super) fn note_read(&mut self, id: SocketId, len: usize, now: Duration) {
         let writer = &mut self.sockets[id ^ 1];
         writer.unread -= len;
@@ -204,6 +230,7 @@ impl Network {
             (now + self.pipes.local_hop + jitter / 8, Event::Arrive(id ^ 1, segment))
         };
         let socket = &mut self.sockets[id];
+        socket.written += len as u64;
         socket.unread += len;
         socket.on_the_way += len;
         socket.last_due = socket.last_due.max(due);
@@ -211,15 +238,40 @@ impl Network {
         self.schedule(due, event);
     }
 
+    /// A TCP socket that is closed with bytes unread resets its connection.
     pub(super) fn close(&mut self, id: SocketId, now: Duration) {
-        if std::mem::take(&mut self.sockets[id].open) {
+        let writer = &self.sockets[id ^ 1];
+        if self.is_remote(id) && writer.unread > writer.on_the_way {
+            self.reset(id, now);
+        } else if std::mem::take(&mut self.sockets[id].open) {
             self.send(id, Segment::End, now);
         }
     }
 
+    pub(super) fn reset(&mut self, id: SocketId, now: Duration) {
+        if std::mem::take(&mut self.sockets[id].open) {
+            self.send(id, Segment::Reset, now);
+        }
+    }
+
+    /// Something on the path resets one end. The other learns of it at its next write, or keepalive.
+    pub(super) fn reset_one_end(&mut self, id: SocketId, now: Duration) {
+        self.schedule(now, Event::Arrive(id, Segment::Reset));
+        self.schedule(now + KEEPALIVE, Event::Reach(id ^ 1, Segment::Reset));
+    }
+
     pub(super) fn reach(&mut self, id: SocketId, segment: Segment, now: Duration) {
+        let is_reset = matches!(segment, Segment::Reset);
         if self.cut_at(id).is_some() {
-            return self.held.push((id, segment));
+            // Nobody sends a reset again.
+            return self.held.extend((!is_reset).then_some((id, segment)));
+        }
+        let ends = [id, id ^ 1];
+        let is_in_burst =
+            |end: SocketId| now < self.nics[self.sockets[end].host as usize].resets_until;
+        if !is_reset && ends.into_iter().any(is_in_burst) {
+            self.sockets[id].is_severed = true;
+            return self.reset_one_end(id ^ 1, now);
         }
         let wire_time = self.wire_time(segment.len());
         let nic = &mut self.nics[self.sockets[id].host as usize];
@@ -237,24 +289,44 @@ impl Network {
         now: Duration,
     ) -> Option<usize> {
         match *segment {
-            Segment::Open(Address::Process(to)) if self.unreachable[to] && self.is_remote(id) => {}
-            Segment::Open(address) => match self.listener(address) {
-                Some(owner) => {
+            Segment::Open(address) => match (self.filter(id, address), self.listener(address)) {
+                (Some(Filter::Drops), _) => {}
+                (Some(Filter::Rejects), _) | (None, None) => self.send(id, Segment::Reset, now),
+                (None, Some(owner)) => {
                     (self.sockets[id].owner, self.sockets[id].open) = (owner, true);
                     self.send(id, Segment::Opened, now);
                 }
-                None => self.send(id, Segment::Reset, now),
             },
             Segment::Reset => {
                 let socket = &mut self.sockets[id];
                 return std::mem::take(&mut socket.open).then_some(socket.owner);
             }
+            _ if self.sockets[id].is_severed => {
+                self.send(id, Segment::Reset, now);
+                return None;
+            }
             Segment::Bytes(ref bytes) if self.sockets[id].open => {
                 self.sockets[id ^ 1].on_the_way -= bytes.len();
             }
+            Segment::Bytes(_) if self.is_remote(id) => self.send(id, Segment::Reset, now),
             _ => {}
         }
         self.sockets[id].open.then_some(self.sockets[id].owner)
+    }
+
+    /// What a firewall does with a new connection to `address`, whose far end is `id`.
+    fn filter(&self, id: SocketId, address: Address) -> Option<Filter> {
+        let (Address::Port(process, port), true) = (address, self.is_remote(id)) else {
+            return None;
+        };
+        let hosts = (self.sockets[id ^ 1].host, self.sockets[id].host);
+        let block = self.blocks.iter().find(|block| (block.from, block.to) == hosts);
+        match (block, self.troubles[process]) {
+            (Some(Block { rejects: true, .. }), _) => Some(Filter::Rejects),
+            (Some(_), _) | (_, (true, _)) => Some(Filter::Drops),
+            (_, (_, true)) if port == Address::FIRST_PORT => Some(Filter::Rejects),
+            _ => None,
+        }
     }
 
     fn wire_time(&self, len: usize) -> Duration {

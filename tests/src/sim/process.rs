@@ -1,40 +1,26 @@
 //! A simulated process, from `init` to its exit. The root counts as one.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
-use std::net::Ipv4Addr;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use rankwire_proto::group::{
-    Contact, GroupId, LinkId, Machine, Matchmaker, Node, PeerId, RequestId, Setup,
-};
+use rankwire_proto::group::{self, Contact, GroupId, Machine, Node, RequestId, RootSetup, Setup};
 use rankwire_proto::{Error, Result};
 
-use super::dial::{Dial, Stage};
-use super::driver::Driver;
 use super::group::Shared;
 use super::network::{Address, Segment, SocketId};
-use super::world::{Job, Program};
+use super::sockets::{Kernel, Sockets};
+use super::world::Program;
 use super::{Ending, Group, Root};
-
-/// How long a root in rank 0's `init` stays to repeat its verdict.
-const ROOT_LINGER: Duration = Duration::from_millis(500);
-/// How long a process that is going waits for handshakes that it has answered.
-const HANDSHAKE_LINGER: Duration = Duration::from_millis(100);
 
 pub(super) struct Process<'a> {
     pub life: Life<'a>,
     pub brain: Option<Brain>,
     pub ending: Ending,
     pub inbox: VecDeque<(SocketId, Segment)>,
-    pub sockets: BTreeMap<SocketId, Stage>,
-    /// By `LinkId`.
-    pub links: Vec<Option<SocketId>>,
-    pub dials: Vec<Dial>,
-    /// The links that were last found silent, each with when it is checked again.
-    pub troubled: BTreeMap<LinkId, Duration>,
+    pub sockets: Sockets,
     pub busy_until: Duration,
     pub timer: Option<Duration>,
     pub turn_due: bool,
@@ -45,12 +31,14 @@ pub(super) struct Process<'a> {
     /// How many more writes go out whole.
     pub clean_writes: Option<usize>,
     pub wants_abort: bool,
+    /// The world's failure, until a root in this process has been told of it.
+    pub root_news: Option<Error>,
 }
 
 #[derive(Clone)]
 pub(super) enum Brain {
     Rank(Rc<Shared>),
-    Root(Rc<RefCell<Matchmaker>>),
+    Root(Rc<RefCell<group::Root>>),
 }
 
 pub(super) enum Life<'a> {
@@ -58,24 +46,21 @@ pub(super) enum Life<'a> {
     Joining(RequestId),
     Running(Program<'a>),
     Leaving(RequestId),
-    /// The root, and when it stops repeating its verdict.
-    Matching(Option<Duration>),
-    /// It no longer listens, and goes once its handshakes are over, or at this time.
-    Going(Duration),
+    /// It exits once it has flushed.
+    Exiting,
+    /// It is the root.
+    Matching,
     Gone,
 }
 
-impl Process<'_> {
+impl<'a> Process<'a> {
     pub(super) fn new() -> Self {
         Self {
             life: Life::Unborn,
             brain: None,
             ending: Ending::default(),
             inbox: VecDeque::new(),
-            sockets: BTreeMap::new(),
-            links: Vec::new(),
-            dials: Vec::new(),
-            troubled: BTreeMap::new(),
+            sockets: Sockets::default(),
             busy_until: Duration::ZERO,
             timer: None,
             // Its start.
@@ -84,6 +69,7 @@ impl Process<'_> {
             writes_left: usize::MAX,
             clean_writes: None,
             wants_abort: false,
+            root_news: None,
         }
     }
 
@@ -95,8 +81,156 @@ impl Process<'_> {
         if let Some(Brain::Rank(rank)) = &self.brain { Some(rank) } else { None }
     }
 
-    pub(super) fn open_sockets(&self) -> impl Iterator<Item = SocketId> {
-        self.links.iter().flatten().copied()
+    pub(super) fn root(&self) -> Option<&RefCell<group::Root>> {
+        if let Some(Brain::Root(root)) = &self.brain { Some(root) } else { None }
+    }
+
+    /// When its program next needs a turn.
+    pub(super) fn alarm(&self) -> Option<Duration> {
+        self.rank().and_then(|rank| rank.alarm.get())
+    }
+
+    pub(super) fn start(&mut self, kernel: &mut Kernel<'_, 'a>) {
+        let (job, index) = (kernel.job, kernel.process);
+        let (scenario, now) = (job.scenario, job.epoch + kernel.now);
+        let timeout = Some(scenario.timeout);
+        self.ending.started_at = Some(kernel.now);
+        let Some(launch) = scenario.launches.get(index) else {
+            let setup = RootSetup { is_fixed: scenario.root == Root::InRankZero, timeout };
+            self.brain = Some(Brain::Root(Rc::new(group::Root::new(setup, now).into())));
+            self.life = Life::Matching;
+            self.sockets.listen(kernel, Address::Root);
+            return;
+        };
+        let me = Contact {
+            id: job.id(index),
+            host: format!("node{}", launch.host),
+            pid: index as u32,
+            addresses: vec![job.ip(index)],
+            port: self.sockets.open_port(kernel),
+            device_port: 0,
+        };
+        let setup = Setup {
+            me,
+            nranks: launch.nranks,
+            has_root: scenario.root != Root::Nowhere,
+            timeout,
+            link_timeout: scenario.link_timeout,
+            agreed: launch.agreed.clone(),
+        };
+        let (node, join) = match Node::new(setup, now) {
+            Ok(started) => started,
+            Err(error) => return self.finish(kernel, Err(error)),
+        };
+        let (alarm, last_used, lacked) = Default::default();
+        let shared = Shared { node: node.into(), now: kernel.now.into(), alarm, last_used, lacked };
+        self.brain = Some(Brain::Rank(Rc::new(shared)));
+        self.life = Life::Joining(join);
+    }
+
+    /// Lets the caller's side of the process go on. Returns whether it did anything.
+    pub(super) fn advance(&mut self, kernel: &mut Kernel<'_, 'a>) -> bool {
+        let is_over = self.root().is_some_and(|root| root.borrow().is_over());
+        if is_over || matches!(self.life, Life::Exiting) {
+            self.exit(kernel);
+        }
+        let Some(rank) = self.rank().cloned() else { return false };
+        if std::mem::take(&mut self.wants_abort) {
+            rank.node.borrow_mut().abort(GroupId::WORLD, "a fault");
+            return true;
+        }
+        let is_alarmed = rank.alarm.get().is_some_and(|at| at <= kernel.now);
+        if rank.node.borrow_mut().drain_ended().count() == 0 && !is_alarmed {
+            return false;
+        }
+        self.poll_own_request(kernel, &rank);
+        rank.now.set(kernel.now);
+        rank.alarm.set(rank.alarm.get().filter(|_| !is_alarmed));
+        if let Life::Running(program) = &mut self.life
+            && let Poll::Ready(result) =
+                program.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        {
+            self.finish(kernel, result);
+        }
+        true
+    }
+
+    pub(super) fn die(&mut self, kernel: &mut Kernel) {
+        self.ending.struck = true;
+        self.exit(kernel);
+    }
+
+    pub(super) fn exit(&mut self, kernel: &mut Kernel) {
+        let network = &*kernel.network;
+        let blocked = self.sockets.open_sockets().filter(|&id| network.is_blocked(id));
+        let unflushed = blocked.map(|id| network.peer(id)).collect();
+        let ending = Ending { gone_at: Some(kernel.now), unflushed, ..self.ending.clone() };
+        let gone = Process {
+            life: Life::Gone,
+            ending,
+            root_news: self.root_news.take(),
+            ..Process::new()
+        };
+        let old = std::mem::replace(self, gone);
+        old.sockets.close_all(kernel);
+        for (unaccepted, _) in old.inbox {
+            kernel.network.close(unaccepted, kernel.now);
+        }
+    }
+
+    /// Moves on if the join, or the leave, has ended.
+    fn poll_own_request(&mut self, kernel: &mut Kernel<'_, 'a>, rank: &Rc<Shared>) {
+        let (Life::Joining(request) | Life::Leaving(request)) = self.life else { return };
+        let Some(result) = rank.node.borrow_mut().poll_request(request) else { return };
+        match (&self.life, result) {
+            (Life::Joining(_), Ok(outcome)) => {
+                let (id, members) = outcome.group.expect("a join makes a group");
+                self.note_joined(kernel);
+                let world = Group { shared: rank.clone(), id, members };
+                self.life = Life::Running((kernel.job.program)(world));
+            }
+            (Life::Joining(_), Err(error)) => self.finish(kernel, Err(error)),
+            (_, result) => {
+                if let (Err(error), None) = (result, &self.ending.error) {
+                    self.note_error(kernel, error);
+                }
+                self.life = Life::Exiting;
+            }
+        }
+    }
+
+    fn note_joined(&mut self, kernel: &Kernel) {
+        let (network, ranks) = (&*kernel.network, kernel.job.scenario.launches.len());
+        let links = self.sockets.open_sockets().filter(|&id| network.peer(id) < ranks);
+        self.ending.remote_links = links.filter(|&id| network.is_remote(id)).count();
+        self.ending.joined_at = Some(kernel.now);
+    }
+
+    fn note_error(&mut self, kernel: &Kernel, error: Error) {
+        self.ending.error = Some(error);
+        self.ending.failed_at = Some(kernel.now);
+    }
+
+    fn finish(&mut self, kernel: &mut Kernel, result: Result<()>) {
+        let has_joined = self.ending.joined_at.is_some();
+        let exits = result.is_err() && kernel.job.scenario.launches[kernel.process].exits_on_error;
+        self.ending.finished_at = Some(kernel.now);
+        if let Err(error) = result {
+            self.note_error(kernel, error);
+        }
+        let Some(rank) = self.rank().cloned() else { return self.exit(kernel) };
+        let ending = &mut self.ending;
+        ending.lacked = rank.lacked.take();
+        ending.world_failure = rank.node.borrow().failure(GroupId::WORLD).cloned();
+        if let (Some((group, members)), Some(_)) = (rank.last_used.take(), &ending.error) {
+            ending.last_group = (0..members.size()).map(|it| members.world_rank(it)).collect();
+            ending.in_subgroup = group != GroupId::WORLD;
+        }
+        ending.closed = !(has_joined && exits);
+        self.life = match ending.closed {
+            true => Life::Leaving(rank.node.borrow_mut().leave()),
+            false => Life::Exiting,
+        };
     }
 }
 
@@ -106,216 +240,5 @@ impl Brain {
             Brain::Rank(rank) => work(&mut *rank.node.borrow_mut()),
             Brain::Root(root) => work(&mut *root.borrow_mut()),
         }
-    }
-}
-
-impl Job<'_> {
-    pub(super) fn id(&self, index: usize) -> PeerId {
-        let root = self.root_owner.map_or(Matchmaker::NO_RANK, |_| 0);
-        let rank = self.scenario.launches.get(index).map_or(root, |launch| launch.rank);
-        PeerId { rank, nonce: (index as u32 + 1).wrapping_mul(0x9e37_79b9) }
-    }
-
-    /// Its process id is its number.
-    fn contact(&self, index: usize) -> Contact {
-        let host = self.scenario.launches[index].host;
-        Contact {
-            id: self.id(index),
-            host: format!("node{host}"),
-            pid: index as u32,
-            addresses: vec![Ipv4Addr::from((10 << 24) + host + 1).into()],
-            port: 40_000 + (index % 20_000) as u16,
-            device_port: 0,
-        }
-    }
-}
-
-impl Driver<'_, '_> {
-    pub(super) fn start(&mut self) {
-        let scenario = self.job.scenario;
-        self.process.ending.started_at = Some(self.now);
-        let Some(launch) = scenario.launches.get(self.index) else {
-            let matchmaker = Matchmaker::new(scenario.root == Root::InRankZero);
-            self.process.brain = Some(Brain::Root(Rc::new(matchmaker.into())));
-            self.process.life = Life::Matching(None);
-            return self.network.set_listener(Address::Root, Some(self.index));
-        };
-        let setup = Setup {
-            me: self.job.contact(self.index),
-            nranks: launch.nranks,
-            timeout: Some(scenario.timeout),
-            agreed: launch.agreed.clone(),
-        };
-        let (node, join) = match Node::new(setup, self.job.epoch + self.now) {
-            Ok(started) => started,
-            Err(error) => return self.finish(Err(error)),
-        };
-        let (alarm, last_used, lacked) = Default::default();
-        let shared = Shared { node: node.into(), now: self.now.into(), alarm, last_used, lacked };
-        self.process.brain = Some(Brain::Rank(Rc::new(shared)));
-        self.process.life = Life::Joining(join);
-        self.network.set_listener(Address::Process(self.index), Some(self.index));
-        self.hold_election();
-    }
-
-    /// Lets the caller's side of the process go on. Returns whether it did anything.
-    pub(super) fn advance_life(&mut self) -> bool {
-        let rank = match (self.process.brain.clone(), &self.process.life) {
-            (_, &Life::Going(until)) => {
-                let greeted = |stage: &Stage| matches!(stage, Stage::Answering(..));
-                if self.now >= until || !self.process.sockets.values().any(greeted) {
-                    self.exit();
-                }
-                return false;
-            }
-            (Some(Brain::Rank(rank)), _) => rank,
-            (Some(Brain::Root(root)), _) => return self.advance_root(&root.borrow()),
-            (None, _) => return false,
-        };
-        let mut node = rank.node.borrow_mut();
-        if std::mem::take(&mut self.process.wants_abort) {
-            node.abort(GroupId::WORLD, "a fault");
-            return true;
-        }
-        let alarm = rank.alarm.get().is_some_and(|at| at <= self.now);
-        if node.drain_ended().count() == 0 && !alarm {
-            return false;
-        }
-        match self.process.life {
-            Life::Joining(request) => match node.poll_request(request) {
-                Some(Ok(outcome)) => {
-                    let (id, members) = outcome.group.expect("a join makes a group");
-                    self.note_joined();
-                    let world = Group { shared: rank.clone(), id, members };
-                    self.process.life = Life::Running((self.job.program)(world));
-                }
-                Some(Err(error)) => {
-                    drop(node);
-                    self.finish(Err(error));
-                    return true;
-                }
-                None => {}
-            },
-            Life::Leaving(request) => {
-                if let Some(result) = node.poll_request(request) {
-                    if let (Err(error), None) = (result, &self.process.ending.error) {
-                        self.note_error(error);
-                    }
-                    self.go();
-                }
-            }
-            _ => {}
-        }
-        drop(node);
-        rank.now.set(self.now);
-        rank.alarm.set(rank.alarm.get().filter(|_| !alarm));
-        if let Life::Running(program) = &mut self.process.life
-            && let Poll::Ready(result) =
-                program.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-        {
-            self.finish(result);
-        }
-        true
-    }
-
-    /// When the life next needs a turn.
-    pub(super) fn life_deadline(&self) -> Option<Duration> {
-        match self.process.life {
-            Life::Matching(until) => until,
-            Life::Going(until) => Some(until),
-            _ => self.process.rank().and_then(|rank| rank.alarm.get()),
-        }
-    }
-
-    fn note_joined(&mut self) {
-        let with_rank = |id: &SocketId| self.network.peer(*id) < self.job.scenario.launches.len();
-        let links = self.process.open_sockets().filter(with_rank);
-        self.process.ending.remote_links = links.filter(|&id| self.network.is_remote(id)).count();
-        self.process.ending.joined_at = Some(self.now);
-    }
-
-    fn note_error(&mut self, error: Error) {
-        self.process.ending.error = Some(error);
-        self.process.ending.failed_at = Some(self.now);
-    }
-
-    fn finish(&mut self, result: Result<()>) {
-        let exits = result.is_err() && self.job.scenario.launches[self.index].exits_on_error;
-        self.process.ending.finished_at = Some(self.now);
-        if let Err(error) = result {
-            self.note_error(error);
-        }
-        if let Some(rank) = self.process.rank().cloned() {
-            let ending = &mut self.process.ending;
-            ending.lacked = rank.lacked.take();
-            ending.world_failed = rank.node.borrow().failure(GroupId::WORLD).is_some();
-            if let (Some((group, members)), Some(_)) = (rank.last_used.take(), &ending.error) {
-                ending.last_group = (0..members.size()).map(|it| members.world_rank(it)).collect();
-                ending.in_subgroup = group != GroupId::WORLD;
-            }
-        }
-        match (self.process.rank(), &self.process.life) {
-            (Some(_), Life::Running(_)) if exits => {
-                self.flush();
-                // A kill may land among its last writes.
-                if self.process.writes_left == 0 { self.die() } else { self.exit() }
-            }
-            (Some(rank), Life::Running(_)) => {
-                let request = rank.node.borrow_mut().leave();
-                self.process.ending.closed = true;
-                self.process.life = Life::Leaving(request);
-            }
-            (Some(_), _) => self.go(),
-            (None, _) => self.exit(),
-        }
-    }
-
-    fn advance_root(&mut self, root: &Matchmaker) -> bool {
-        let linger = self.job.root_owner.map_or(self.job.scenario.timeout, |_| ROOT_LINGER);
-        let Life::Matching(until) = &mut self.process.life else { return false };
-        *until = until.or(root.verdict().map(|_| self.now + linger));
-        let over = root.is_done() || until.is_some_and(|until| self.now >= until);
-        if over {
-            self.go();
-        }
-        over
-    }
-
-    /// Rank 0's `init` has failed, and the root is in there.
-    pub(super) fn fail_root(&mut self, verdict: Error) {
-        if let Some(Brain::Root(root)) = &self.process.brain {
-            root.borrow_mut().fail(verdict);
-            self.take_turn();
-        }
-    }
-
-    fn go(&mut self) {
-        self.addresses().for_each(|address| self.stop_listening(address));
-        self.process.life = Life::Going(self.now + HANDSHAKE_LINGER);
-    }
-
-    pub(super) fn die(&mut self) {
-        self.process.ending.struck = true;
-        self.exit();
-    }
-
-    fn exit(&mut self) {
-        self.addresses().for_each(|address| self.stop_listening(address));
-        let blocked = self.process.open_sockets().filter(|&id| self.network.is_blocked(id));
-        let unflushed = blocked.map(|id| self.network.peer(id)).collect();
-        let ending = Ending { gone_at: Some(self.now), unflushed, ..self.process.ending.clone() };
-        let old =
-            std::mem::replace(self.process, Process { life: Life::Gone, ending, ..Process::new() });
-        let unaccepted = old.inbox.into_iter().map(|(id, _)| id);
-        for id in old.sockets.into_keys().chain(unaccepted) {
-            self.network.close(id, self.now);
-        }
-    }
-
-    /// Where the process may listen. The first is the one that the next join wants.
-    pub(super) fn addresses(&self) -> impl Iterator<Item = Address> + use<> {
-        let launch = self.job.scenario.launches.get(self.index);
-        let shared = launch.map_or(Address::Root, |launch| Address::Name(launch.host));
-        [shared, Address::Process(self.index)].into_iter()
     }
 }

@@ -14,8 +14,8 @@ pub struct Run {
     pub endings: Vec<Ending>,
     /// What became of the root.
     pub root: Ending,
-    /// The processes at the two ends of each connection that a fault reset. The root is one past
-    /// the last launch.
+    /// The processes at the two ends of each link that a fault reset. The root is one past the
+    /// last launch.
     pub resets: Vec<[usize; 2]>,
     /// The most bytes that any one NIC sent, or received.
     pub busiest_nic: u64,
@@ -40,8 +40,10 @@ pub struct Ending {
     pub last_group: Vec<u32>,
     /// That was a subgroup.
     pub in_subgroup: bool,
-    /// The group of all ranks had failed when it finished.
-    pub world_failed: bool,
+    /// What the group of all ranks had failed with, when it finished.
+    pub world_failure: Option<Error>,
+    /// It closed the listener that the next join wants, which the root does once the job is full.
+    pub stopped_listening: bool,
     /// It began to close its groups, and did not just exit.
     pub closed: bool,
     /// It knew of that failure while it was still in the tree.
@@ -62,6 +64,8 @@ pub struct Ending {
     pub connections: usize,
     /// What it warned of during long waits.
     pub warnings: Vec<Error>,
+    /// What it found wrong, and worked around.
+    pub findings: Vec<Error>,
 }
 
 impl Run {

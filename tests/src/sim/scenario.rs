@@ -23,6 +23,8 @@ pub struct Scenario {
     pub link_timeout: Duration,
     /// How the network carries bytes.
     pub pipes: Pipes,
+    /// The ways on which no connection to a rank can be opened. Every host can dial the root.
+    pub blocks: Vec<Block>,
     /// What a process is charged for its work.
     pub costs: Costs,
     /// What goes wrong, and when.
@@ -44,8 +46,21 @@ pub struct Launch {
     pub agreed: Vec<(String, String)>,
     /// A firewall drops what other hosts send to its listener.
     pub unreachable: bool,
+    /// A rule on its host captures its first port, and refuses what other hosts send there.
+    pub is_captured: bool,
     /// After a failed call it exits, having flushed once, and does not close.
     pub exits_on_error: bool,
+}
+
+/// A firewall's rule against new connections from one host to the ranks of another.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    /// The host that dials.
+    pub from: u32,
+    /// The host that listens.
+    pub to: u32,
+    /// It answers with a reset. Otherwise it is silent.
+    pub rejects: bool,
 }
 
 /// Where the root runs.
@@ -102,8 +117,11 @@ pub enum Fault {
     Stop(usize, Option<Duration>),
     /// A host drops off the network, for a while or for good.
     Cut(u32, Option<Duration>),
-    /// Something on the path resets one of a process's connections to other hosts.
+    /// Something on the path resets one of a process's connections to other hosts, at one end or
+    /// at both.
     Reset(usize),
+    /// For this long, every packet between a host and the others is answered with a reset.
+    ResetBurst(u32, Duration),
     /// A bit is flipped in a process's next write, after this many more.
     Garble(usize, usize),
     /// Another thread of a process aborts the group of all ranks.
@@ -156,6 +174,7 @@ impl Scenario {
             start: Duration::ZERO,
             agreed: Vec::new(),
             unreachable: false,
+            is_captured: false,
             exits_on_error: false,
         };
         Self {
@@ -165,6 +184,7 @@ impl Scenario {
             timeout: Duration::from_secs(20),
             link_timeout: Duration::from_secs(8),
             pipes: Pipes::CLUSTER,
+            blocks: Vec::new(),
             costs: Costs::default(),
             faults: Vec::new(),
         }
@@ -192,8 +212,13 @@ impl Scenario {
     }
 
     /// Runs `program` on each rank that joins, and closes after it. Panics, with the seed and the
-    /// state of every process, if the job hangs.
+    /// state of every process, if the job hangs. `SIM_LOG=debug` prints each step.
     pub fn run(&self, program: impl AsyncFn(Group) -> Result<()>) -> Run {
+        let _log = std::env::var("SIM_LOG").ok().map(|level| {
+            let level: tracing::Level = level.parse().expect("SIM_LOG is debug or trace");
+            let log = tracing_subscriber::fmt().without_time().with_max_level(level);
+            tracing::subscriber::set_default(log.with_test_writer().finish())
+        });
         World::new(self, &|world| Box::pin(program(world))).run()
     }
 }

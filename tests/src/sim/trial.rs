@@ -5,10 +5,13 @@ use std::time::Duration;
 use fastrand::Rng;
 use rankwire_proto::Result;
 
-use super::{Fault, Group, Launch, Root, Run, Scenario, Script, Step};
+use super::{Block, Fault, Group, Launch, Root, Run, Scenario, Script, Step};
 
 /// Longer than a link may be silent unnoticed, and shorter than any timeout.
 const A_WHILE: Duration = Duration::from_secs(3);
+
+/// Shorter than the time for which refusals must last before they count as a death.
+const LONGEST_BURST: Duration = Duration::from_millis(300);
 
 /// A job in which things go wrong. [`Trial::judge`] says whether its errors are true.
 #[derive(Clone, Debug)]
@@ -37,22 +40,76 @@ pub enum Slip {
 impl Trial {
     /// The trial of this seed.
     pub fn new(seed: u64) -> Self {
-        let mut rng = Rng::with_seed(seed.rotate_left(32) ^ 0x5eed);
-        let most = if rng.u8(..64) == 0 { 100 } else { 10 };
-        let scenario = Scenario::any_layout(seed, most);
-        let nranks = scenario.launches.len() as u32;
-        let sizes: &[usize] = if rng.u8(..6) == 0 { &[0, 100, 70_000, 140_000] } else { &[0, 100] };
-        let script = Script::random(&mut rng, 5, nranks, sizes);
-        let mut trial = Self { scenario, script, slips: Vec::new(), nranks };
+        let (mut trial, mut rng) = Self::faultless(seed);
         (0..rng.u8(1..=2)).for_each(|_| trial.add_fault(&mut rng));
         trial
     }
 
-    /// The trial of `seed` on another network. Each fault with one of `moments` is moved to it.
-    pub fn variant(seed: u32, network: u16, moments: [Option<u16>; 2]) -> Self {
-        let mut trial = Self::new(seed.into());
-        trial.scenario.seed ^= u64::from(network) << 32;
-        for ((at, fault), moment) in trial.scenario.faults.iter_mut().zip(moments) {
+    /// A job whose links are reset, and whose firewalls drop what some hosts send to others. No rank
+    /// leaves before all have made their calls, so it must succeed.
+    pub fn with_resets(seed: u64) -> Self {
+        let mut trial = Self::on_hard_network(seed);
+        trial.script.0.push(Step::Barrier);
+        for block in &mut trial.scenario.blocks {
+            block.rejects = false;
+        }
+        for launch in &mut trial.scenario.launches {
+            launch.is_captured = false;
+        }
+        trial
+    }
+
+    /// A job whose links are reset, and whose hosts all reach the root and, at random, each other.
+    pub fn on_hard_network(seed: u64) -> Self {
+        let (mut trial, mut rng) = Self::faultless(seed);
+        let Scenario { launches, blocks, faults, .. } = &mut trial.scenario;
+        let hosts = launches.iter().map(|launch| launch.host + 1).max().unwrap_or(0);
+        let share = [0.0, 0.2, 0.6, 1.0][rng.usize(..4)];
+        for (from, to) in (0..hosts).flat_map(|from| (0..hosts).map(move |to| (from, to))) {
+            if rng.f32() < share {
+                blocks.push(Block { from, to, rejects: rng.bool() });
+            }
+        }
+        for launch in launches.iter_mut() {
+            launch.is_captured = rng.u8(..16) == 0;
+        }
+        for _ in 0..rng.u8(..5) {
+            let (at, index) = (any_moment(&mut rng), rng.usize(..launches.len()));
+            let burst = Fault::ResetBurst(launches[index].host, LONGEST_BURST.mul_f32(rng.f32()));
+            let has_burst = faults.iter().any(|(_, it)| matches!(it, Fault::ResetBurst(..)));
+            faults.push((
+                at,
+                if !has_burst && rng.u8(..4) == 0 { burst } else { Fault::Reset(index) },
+            ));
+        }
+        trial
+    }
+
+    /// Like `on_hard_network`, and a rank dies or leaves early. The first of a host is the likeliest,
+    /// since leaders are the relays.
+    pub fn with_lost_relay(seed: u64) -> Self {
+        let (mut trial, mut rng) = (Self::on_hard_network(seed), Rng::with_seed(seed ^ 0xdead));
+        let launches = &trial.scenario.launches;
+        let mut index = rng.usize(..launches.len());
+        if rng.u8(..4) > 0 {
+            let neighbours =
+                (0..launches.len()).filter(|&it| launches[it].host == launches[index].host);
+            index = neighbours.min_by_key(|&it| launches[it].start).unwrap_or(index);
+        }
+        let Launch { rank, start, .. } = launches[index];
+        match rng.u8(..3) {
+            0 => trial.scenario.faults.push((any_moment(&mut rng), Fault::Kill(index, 0))),
+            1 => trial.scenario.faults.push((start, Fault::Kill(index, rng.usize(1..60)))),
+            _ => trial.slips.push((rank, rng.usize(..trial.script.0.len()), Slip::LeavesEarly)),
+        }
+        trial
+    }
+
+    /// This trial with other delays. Each fault with one of `moments` is moved to it.
+    #[must_use]
+    pub fn vary(mut self, network: u16, moments: [Option<u16>; 2]) -> Self {
+        self.scenario.seed ^= u64::from(network) << 32;
+        for ((at, fault), moment) in self.scenario.faults.iter_mut().zip(moments) {
             match (fault, moment) {
                 (Fault::Kill(_, writes @ 1..), Some(moment)) => {
                     *writes = usize::from(moment % 64) + 1;
@@ -61,12 +118,22 @@ impl Trial {
                 (_, None) => {}
             }
         }
-        trial
+        self
     }
 
     /// Runs the job. Panics on a hang or a wrong byte.
     pub fn run(&self) -> Run {
         self.scenario.run(async |world| self.play(&world).await)
+    }
+
+    fn faultless(seed: u64) -> (Self, Rng) {
+        let mut rng = Rng::with_seed(seed.rotate_left(32) ^ 0x5eed);
+        let most = if rng.u8(..64) == 0 { 100 } else { 10 };
+        let scenario = Scenario::any_layout(seed, most);
+        let nranks = scenario.launches.len() as u32;
+        let sizes: &[usize] = if rng.u8(..6) == 0 { &[0, 100, 70_000, 140_000] } else { &[0, 100] };
+        let script = Script::random(&mut rng, 5, nranks, sizes);
+        (Self { scenario, script, slips: Vec::new(), nranks }, rng)
     }
 
     fn add_fault(&mut self, rng: &mut Rng) {
@@ -135,4 +202,11 @@ impl Trial {
         Rng::with_seed(self.scenario.seed).shuffle(&mut calls);
         calls[usize::from(odd)].clone()
     }
+}
+
+/// A moment at which a job is likely to be busy: at its start, or as one of its detours ends.
+fn any_moment(rng: &mut Rng) -> Duration {
+    let start = [0, 0, 0, 400, 700, 1_000, 1_300, 1_600][rng.usize(..8)];
+    let spread = [2_000, 12_000, 300_000][rng.usize(..3)];
+    Duration::from_millis(start) + Duration::from_micros(rng.u64(..spread))
 }

@@ -71,12 +71,29 @@ impl Case<'_> {
                 self.each(|named| self.stalled(named).min(self.gone(named)))
             }
             Cause::PeerStalled => Untrue(Flaw::HealthyRank),
-            Cause::LinkLost => true_if(facts.is_cut_off(witness, peer), Flaw::NoSuchFault),
+            Cause::LinkLost => {
+                let cannot_dial =
+                    facts.is_firewalled(witness, peer) || facts.is_rejected(witness, peer);
+                let has_ended = facts.ending(peer).gone_at.is_some_and(|at| at <= self.at);
+                true_if(
+                    facts.is_cut_off(witness, peer) || cannot_dial && has_ended,
+                    Flaw::NoSuchFault,
+                )
+            }
             Cause::NoAnswer => {
                 let is_dropped = facts.is_firewalled(witness, peer);
                 true_if(is_dropped || facts.is_cut_off(witness, peer), Flaw::NoSuchFault)
             }
+            // A listener that says nothing may be a stranger's, or that of a stopped root.
+            Cause::NotAPeer if peer == facts.root() => match facts.is_unheard(witness, peer) {
+                true => True,
+                false => self.root_gone(),
+            },
+            Cause::PortHijacked => {
+                true_if(facts.launch(peer).is_some_and(|it| it.is_captured), Flaw::NoSuchFault)
+            }
             Cause::Refused if peer == facts.root() => self.root_gone(),
+            Cause::Refused if facts.is_rejected(witness, peer) => True,
             Cause::Refused => self.gone(peer),
             Cause::MissingRanks => self.each_rank(|rank| {
                 facts.claimants(rank).map(|named| self.missing(named)).min().unwrap_or(True)
@@ -104,10 +121,13 @@ impl Case<'_> {
         let has_finished = ending.finished_at.is_some_and(|at| at <= self.at);
         // A broadcast's root does not wait, so it may never hear that the others disagree.
         let slipped = facts.slips(named, Slip::LeavesEarly) || facts.slips(named, Slip::Mismatch);
-        if facts.was_killed(named) || has_finished && slipped && !ending.world_failed {
+        if facts.was_killed(named) || has_finished && slipped && ending.world_failure.is_none() {
             True
-        } else if facts.was_reset(self.witness, named) {
-            Excused(Excuse::Reset)
+        } else if facts.is_rejected(self.witness, named)
+            && (facts.was_reset(self.witness, named)
+                || facts.has_lost_relay(self.witness, named, self.at))
+        {
+            Excused(Excuse::Rejected)
         } else if !has_finished {
             Untrue(Flaw::HealthyRank)
         } else if let Some(excuse) = self.never_admitted(named).or_else(|| self.untold(named)) {
@@ -120,10 +140,8 @@ impl Case<'_> {
     /// The error says that the root has exited, or does not listen.
     fn root_gone(&self) -> Verdict {
         let root = self.facts.root();
-        if self.facts.root_is_dead() {
+        if self.facts.root_is_dead() || self.facts.has(Fault::Abort(self.facts.owner(root))) {
             True
-        } else if self.facts.was_reset(self.witness, root) {
-            Excused(Excuse::Reset)
         } else {
             self.never_admitted(root).map_or(Untrue(Flaw::Echo), Excused)
         }
@@ -139,7 +157,8 @@ impl Case<'_> {
             return None;
         }
         let was_late = facts.was_held_up(&[witness, named], Duration::ZERO, gone_at);
-        let job_was_full = facts.run.endings.iter().any(|ending| ending.joined_at.is_some());
+        let job_was_full = facts.run.root.stopped_listening
+            || facts.run.endings.iter().any(|ending| ending.joined_at.is_some());
         if job_was_full && facts.is_duplicate(witness) {
             Some(Excuse::SecondClaimant)
         } else {
@@ -152,7 +171,7 @@ impl Case<'_> {
         let Self { facts, witness, .. } = *self;
         let ending = facts.ending(named);
         let failed_at = ending.failed_at?;
-        if !ending.world_failed {
+        if ending.world_failure.is_none() {
             return Some(Excuse::OwnError);
         }
         if self.report.in_subgroup && !ending.closed {
@@ -160,6 +179,12 @@ impl Case<'_> {
         }
         if ending.unflushed.contains(&witness) {
             return Some(Excuse::FullSocket);
+        }
+        if facts.was_reset(named, witness) {
+            return Some(Excuse::BrokenLink);
+        }
+        if facts.has_lost_relay(named, witness, self.at) {
+            return Some(Excuse::NoRelay);
         }
         if ending.linked.contains(&witness) {
             return None;
@@ -185,6 +210,10 @@ impl Case<'_> {
         if facts.is_unheard(witness, named) || facts.slips(named, Slip::NeverCalls) {
             return True;
         }
+        // The named rank may itself wait for one that it no longer has a route to.
+        if (0..facts.root()).any(|other| facts.has_lost_relay(other, named, self.at)) {
+            return Excused(Excuse::NoRelay);
+        }
         // A rank that the table has not reached makes no call.
         let awaits_table = facts.ending(named).joined_at.is_none()
             && facts.ending(witness).joined_at.is_some()
@@ -208,8 +237,6 @@ impl Case<'_> {
         let ending = facts.ending(named);
         if is_at_fault(named) {
             True
-        } else if lineage.windows(2).any(|hop| facts.was_reset(hop[0], hop[1])) {
-            Excused(Excuse::Reset)
         } else if lineage.iter().take_while(|&&above| above != witness).copied().any(is_at_fault)
             || !is_attached && root_failed
         {

@@ -24,8 +24,13 @@ impl Verdict {
 pub enum Excuse {
     /// A mismatch names a rank that is right, beside the one that is wrong or as the smaller camp.
     OtherSide,
-    /// A fault reset the named rank's connection to the witness or, in the join, on its way there.
-    Reset,
+    /// A rule rejects the witness's dials to the named rank, and after a reset or the loss of a
+    /// relay, that looks the same as an exit.
+    Rejected,
+    /// The named rank went while its link to the witness was reset.
+    BrokenLink,
+    /// A firewall stands between the named rank and another, and a rank that could have relayed has gone.
+    NoRelay,
     /// The named rank left over an error that had not failed the world, so it had none to pass on.
     OwnError,
     /// The named rank exited without closing, out of a subgroup that the first cause had spared.

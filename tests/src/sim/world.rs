@@ -1,15 +1,19 @@
 //! The loop over events, and the faults.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::pin::Pin;
 use std::time::{Duration, Instant};
 
+use rankwire_proto::error::Party;
+use rankwire_proto::group::PeerId;
 use rankwire_proto::handshake::Credentials;
 use rankwire_proto::{JobKey, Result};
 
 use super::driver::Driver;
-use super::network::{Event, Network, Segment};
+use super::network::{Event, Network};
 use super::process::{Life, Process};
-use super::{Fault, Group, Root, Run, Scenario};
+use super::sockets::Kernel;
+use super::{Ending, Fault, Group, Root, Run, Scenario};
 
 /// A job that has not ended after this many times its timeout has hung.
 const PATIENCE: u32 = 10;
@@ -36,6 +40,32 @@ pub(super) struct Job<'a> {
     pub epoch: Instant,
     /// The process that the root lives and dies with.
     pub root_owner: Option<usize>,
+}
+
+impl Job<'_> {
+    pub(super) fn id(&self, process: usize) -> PeerId {
+        let root = self.root_owner.map_or(PeerId::ROOT.rank, |_| 0);
+        let rank = self.scenario.launches.get(process).map_or(root, |launch| launch.rank);
+        PeerId { rank, nonce: (process as u32 + 1).wrapping_mul(0x9e37_79b9) }
+    }
+
+    pub(super) fn host(&self, process: usize) -> u32 {
+        let launches = &self.scenario.launches;
+        launches
+            .get(process)
+            .or(self.root_owner.map(|owner| &launches[owner]))
+            .map_or(0, |it| it.host)
+    }
+
+    pub(super) fn ip(&self, process: usize) -> IpAddr {
+        Ipv4Addr::from((10 << 24) + self.host(process) + 1).into()
+    }
+
+    /// A process's id is its number.
+    pub(super) fn party(&self, process: usize) -> Party {
+        let rank = self.scenario.launches.get(process).map(|launch| launch.rank);
+        Party { rank, pid: Some(process as u32), ..Party::default() }
+    }
 }
 
 impl<'a> World<'a> {
@@ -119,24 +149,53 @@ impl<'a> World<'a> {
         if matches!(process.life, Life::Gone) {
             return;
         }
-        let (was_live, was_joining) = (process.is_live(), process.ending.finished_at.is_none());
+        let was_live = process.is_live();
         let now = self.now.max(process.busy_until);
-        let mut driver = Driver { job: &self.job, network: &mut self.network, process, index, now };
+        let kernel = Kernel { job: &self.job, network: &mut self.network, process: index, now };
+        let mut driver = Driver { kernel, process };
         work(&mut driver);
-        process.busy_until = driver.now;
+        let busy_until = driver.kernel.now;
+        process.busy_until = busy_until;
         self.live -= usize::from(index != root && was_live && !process.is_live());
         if !process.inbox.is_empty() {
             self.wake(index);
         }
         if Some(index) == self.job.root_owner {
-            let owner = &self.processes[index];
-            let verdict = owner.ending.error.clone().filter(|_| owner.ending.joined_at.is_none());
-            if owner.ending.struck && matches!(owner.life, Life::Gone) {
-                self.drive(root, &|driver| driver.die());
-            } else if let Some(verdict) = verdict.filter(|_| was_joining) {
-                self.drive(root, &|root| root.fail_root(verdict.clone()));
-            }
+            self.follow_owner(index);
         }
+    }
+
+    /// Tells the root what has become of the rank whose process it is in.
+    fn follow_owner(&mut self, owner: usize) {
+        let (root, Process { ending, life, root_news, .. }) =
+            (self.root(), &mut self.processes[owner]);
+        let (is_gone, news) = (matches!(life, Life::Gone), root_news.take());
+        let Ending { struck, closed, world_failure, .. } =
+            if is_gone { ending.clone() } else { Ending::default() };
+        if struck {
+            return self.kill(root);
+        }
+        if news.is_none() && !is_gone {
+            return;
+        }
+        self.drive(root, &|driver| {
+            driver.set_time();
+            let Some(root) = driver.process.root() else { return };
+            if let Some(failure) = &news {
+                root.borrow_mut().fail(failure.clone());
+            }
+            if closed {
+                root.borrow_mut().handle_owner_left(0, world_failure.as_ref());
+            }
+            driver.take_turn();
+        });
+        if is_gone && !closed {
+            self.drive(root, &|driver| driver.process.exit(&mut driver.kernel));
+        }
+    }
+
+    fn kill(&mut self, index: usize) {
+        self.drive(index, &|driver| driver.process.die(&mut driver.kernel));
     }
 
     fn strike(&mut self, number: usize) {
@@ -145,10 +204,10 @@ impl<'a> World<'a> {
             self.network.schedule(self.now + time, Event::Heal(number));
         }
         match fault {
-            Fault::Kill(index, 0) => self.drive(index, &|driver| driver.die()),
+            Fault::Kill(index, 0) => self.kill(index),
             Fault::Kill(index, writes) => self.processes[index].writes_left = writes,
             Fault::Garble(index, writes) => self.processes[index].clean_writes = Some(writes),
-            Fault::KillRoot => self.drive(self.root(), &|driver| driver.die()),
+            Fault::KillRoot => self.kill(self.root()),
             Fault::Stop(index, time) => {
                 self.threads(index).for_each(|thread| self.processes[thread].stops += 1);
                 self.drive(index, &|driver| driver.process.ending.struck |= time.is_none());
@@ -157,13 +216,18 @@ impl<'a> World<'a> {
                 self.network.nics[host as usize].cut_at.get_or_insert(self.now);
             }
             Fault::Reset(index) => {
-                let sockets = self.processes[index].open_sockets();
+                let sockets = self.processes[index].sockets.open_sockets();
                 let remote: Vec<_> = sockets.filter(|&id| self.network.is_remote(id)).collect();
                 let Some(socket) = self.network.rng.choice(remote) else { return };
                 self.resets.push([index, self.network.peer(socket)]);
-                for end in [socket, socket ^ 1] {
-                    self.network.schedule(self.now, Event::Arrive(end, Segment::Reset));
+                let ends: &[_] =
+                    if self.network.rng.bool() { &[socket] } else { &[socket, socket ^ 1] };
+                for &end in ends {
+                    self.network.reset_one_end(end, self.now);
                 }
+            }
+            Fault::ResetBurst(host, time) => {
+                self.network.nics[host as usize].resets_until = self.now + time;
             }
             Fault::Abort(index) => {
                 self.processes[index].wants_abort = true;

@@ -149,8 +149,12 @@ impl Rank {
         let mut commentary = steps.commentary();
         let exercised = group.serve_proxy(proxy.control()).and_then(|()| {
             steps.time("barrier", || group.barrier())?;
-            let survey = || Preflight::take(&group, &options, &mut commentary);
-            judgement.preflight = Some(steps.time("survey", survey)?);
+            // A job whose root is on loopback opens no port, unless another library's would be tried.
+            let has_no_port = group.party(self.rank)?.address.is_none() && group.host_count() > 1;
+            if !has_no_port || args.needs(Library::Nccl) || args.needs(Library::Gloo) {
+                let survey = || Preflight::take(&group, &options, &mut commentary);
+                judgement.preflight = Some(steps.time("survey", survey)?);
+            }
             exercise::run(&group, args.bytes, &mut steps)
         });
         let timings = steps.finish();

@@ -2,6 +2,7 @@
 
 mod cause;
 mod evidence;
+mod wire;
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -18,8 +19,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// A failure, or a finding that was worked around. Its fields are those of [`Diagnosis`].
 ///
 /// `Display` gives the whole diagnosis over several lines, with all foreign text escaped.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<Diagnosis>);
 
 /// Everything that is known about an [`Error`].

@@ -1,11 +1,13 @@
 //! The memory that a call works on, and lists of places in it.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Index, IndexMut, Range};
 
-use super::limits::MAX_BUFFERED;
+use slab::Slab;
+
+use super::limits::{Limit, MAX_BUFFERED};
+use crate::Result;
 use crate::memory::{Headroom, copy_of, zeroed};
-use crate::{Cause, Error, Result};
 
 /// A caller's memory, which stays valid until its request is finished or withdrawn.
 pub trait Lent: Send {
@@ -24,11 +26,17 @@ pub enum Buffer {
 }
 
 /// A call's buffer followed by scratch space, as one range of offsets.
-#[derive(Default)]
 pub(super) struct Memory {
-    pub buffer: Buffer,
-    pub scratch: Vec<u8>,
+    buffer: Buffer,
+    scratch: Vec<u8>,
 }
+
+/// The memory of all calls in flight. Channels read and write it in place, by its id.
+#[derive(Default)]
+pub(super) struct Buffers(Slab<Memory>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct BufferId(usize);
 
 /// Places in a [`Memory`], used up from the front. None is empty.
 #[derive(Clone, Debug, Default)]
@@ -65,8 +73,7 @@ impl Buffer {
         let Buffer::Lent(lent) = self else { return Ok(()) };
         let len = lent.bytes().len();
         if len > MAX_BUFFERED {
-            let summary = format!("{len} bytes are over the limit of {MAX_BUFFERED} for a copy");
-            return Err(Error::new(Cause::LimitExceeded, summary));
+            return Err(Limit::Copy(len).into());
         }
         headroom.claim(len)?;
         *self = Buffer::Owned(copy_of(lent.bytes())?);
@@ -88,7 +95,40 @@ impl Default for Buffer {
     }
 }
 
+impl Buffers {
+    pub(super) fn insert(&mut self, buffer: Buffer, scratch: Vec<u8>) -> BufferId {
+        BufferId(self.0.insert(Memory { buffer, scratch }))
+    }
+
+    /// No channel may still refer to it.
+    pub(super) fn remove(&mut self, id: BufferId) -> Buffer {
+        self.0.remove(id.0).buffer
+    }
+}
+
+impl Index<BufferId> for Buffers {
+    type Output = Memory;
+
+    fn index(&self, id: BufferId) -> &Memory {
+        &self.0[id.0]
+    }
+}
+
+impl IndexMut<BufferId> for Buffers {
+    fn index_mut(&mut self, id: BufferId) -> &mut Memory {
+        &mut self.0[id.0]
+    }
+}
+
 impl Memory {
+    pub(super) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    pub(super) fn buffer_mut(&mut self) -> &mut Buffer {
+        &mut self.buffer
+    }
+
     /// The bytes at `range`, cut short where the buffer ends and the scratch space starts.
     pub(super) fn get(&self, range: Range<usize>) -> &[u8] {
         let buffer = self.buffer.bytes();
@@ -107,18 +147,17 @@ impl Memory {
         }
     }
 
-    /// The first `most` bytes that `spans` cover, in pieces.
-    pub(super) fn gather(&self, spans: &Spans, mut most: usize) -> impl Iterator<Item = &[u8]> {
-        let mut ranges = spans.ranges.iter().cloned();
+    /// The bytes that `spans` cover, in pieces.
+    pub(super) fn gather<'a>(&'a self, spans: &'a Spans) -> impl Iterator<Item = &'a [u8]> {
+        let mut ranges = spans.ranges();
         let mut range = 0..0;
         std::iter::from_fn(move || {
             if range.is_empty() {
                 range = ranges.next()?;
             }
-            let piece = self.get(range.start..range.end.min(range.start + most));
+            let piece = self.get(range.clone());
             range.start += piece.len();
-            most -= piece.len();
-            (!piece.is_empty()).then_some(piece)
+            Some(piece)
         })
     }
 
@@ -173,8 +212,17 @@ impl Spans {
 
     /// The first place, cut to `most` bytes, unless that leaves nothing.
     pub(super) fn front(&self, most: usize) -> Option<Range<usize>> {
-        let first = self.ranges.front().filter(|_| most > 0)?;
-        Some(first.start..first.start + first.len().min(most))
+        let first = self.ranges.front()?;
+        (most > 0).then(|| first.start..first.start + first.len().min(most))
+    }
+
+    /// Moves the places of the first `len` bytes to the end of `other`.
+    pub(super) fn move_front(&mut self, mut len: usize, other: &mut Spans) {
+        while let Some(range) = self.front(len) {
+            len -= range.len();
+            self.advance(range.len());
+            other.push(range);
+        }
     }
 
     pub(super) fn advance(&mut self, mut len: usize) {
@@ -193,7 +241,9 @@ impl Spans {
 impl FromIterator<Range<usize>> for Spans {
     fn from_iter<I: IntoIterator<Item = Range<usize>>>(ranges: I) -> Self {
         let mut spans = Self::default();
-        ranges.into_iter().for_each(|range| spans.push(range));
+        for range in ranges {
+            spans.push(range);
+        }
         spans
     }
 }

@@ -25,7 +25,7 @@ pub use self::wire::{MAX_MESSAGE_LEN, Message, Nonce};
 use crate::{Cause, Error, JobKey, Result};
 
 /// The version of the handshake and of everything that follows it on the wire.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 /// The magic unless another is given. It is not NCCL's, so that NCCL drops our hello.
 pub const DEFAULT_MAGIC: u64 = u64::from_le_bytes(*b"rankwire");
 /// The id to ask for when any listener of the job will do.

@@ -61,16 +61,16 @@ fn golden_bytes() {
     let dialling = dialling(&keyed(1));
     let (_, reply) = reply_to(&admission(), dialling.hello(), 0xbb);
     let hello_fields = [
-        "72616e6b77697265 02000000 524b573f 0200 0000 0300000000000000 0700000000000000",
-        "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa b15a115f4540d53b53be1ef0d375054d",
+        "72616e6b77697265 02000000 524b573f 0300 0000 0300000000000000 0700000000000000",
+        "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 00b429a1e4a1b10ceac59bf64cb018c2",
     ];
     let reply_fields = [
-        "524b5721 0200 0000 00000000 0700000000000000",
-        "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb df74a272488b591ba2b72bc17f11b27a",
+        "524b5721 0300 0000 00000000 0700000000000000",
+        "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb cad3e662716eaa056cbeb9bea07a3409",
     ];
     assert_eq!(hex(dialling.hello()), hello_fields.concat().replace(' ', ""));
     assert_eq!(hex(&reply), reply_fields.concat().replace(' ', ""));
-    assert_eq!(hex(&proof_for(&reply)), "af8b9b1c55d5cb4014a6c9a866baf974");
+    assert_eq!(hex(&proof_for(&reply)), "c9179154a8850b88e2a5a241520557fa");
     assert_eq!(hex(JobKey::from_text("secret").as_bytes()), "37de86f314929bb2dfd221dd91dd962b");
     assert_eq!(
         hex(JobKey::from_bytes([1; 16]).derive(b"x").as_bytes()),
@@ -161,7 +161,7 @@ fn another_version_is_named_from_the_bytes_that_never_change() {
     let hello = b"rankwire\x02\0\0\0RKW?\x09\0";
     let answer = feed(&mut Answering::default(), &admission(), hello, 1, 1);
     let Some(Answer::Refuse { refusal, reply, .. }) = answer else { panic!("{answer:?}") };
-    assert_eq!((refusal, &reply[..6]), (Refusal::Version(9), &b"RKW!\x02\0"[..]));
+    assert_eq!((refusal, &reply[..6]), (Refusal::Version(9), &b"RKW!\x03\0"[..]));
     let refused = Dialled::Refused { refusal, proof: None };
     assert_eq!(dialling(&keyed(1)).receive(b"RKW!\x09\0"), Some(refused));
 }

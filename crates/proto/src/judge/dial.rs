@@ -28,6 +28,8 @@ pub struct DialEvidence {
     pub paths: Vec<PathEvidence>,
     /// What the listener sees, if it could be asked.
     pub listener: Option<ListenerReport>,
+    /// The job's table says that the peer listens there.
+    pub is_listed: bool,
 }
 
 impl DialEvidence {
@@ -36,7 +38,7 @@ impl DialEvidence {
         let Some(path) = most_telling(self.paths.iter(), self.elapsed) else {
             return Error::invalid("there is no address to dial").with_phase(Phase::Dial);
         };
-        let cause = self.cause(path);
+        let cause = self.cause_on(path);
         let mut error = Error::new(cause, self.summary(path, cause))
             .with_phase(if has_connected(path) { Phase::Handshake } else { Phase::Dial })
             .with_local(Party {
@@ -68,9 +70,17 @@ impl DialEvidence {
         most_telling(paths, elapsed).map(|path| path.cause(elapsed))
     }
 
-    fn cause(&self, path: &PathEvidence) -> Cause {
+    /// The cause that [`judge`](Self::judge) gives, unless there is no address.
+    pub fn cause(&self) -> Option<Cause> {
+        most_telling(self.paths.iter(), self.elapsed).map(|path| self.cause_on(path))
+    }
+
+    fn cause_on(&self, path: &PathEvidence) -> Cause {
         let cause = path.cause(self.elapsed);
-        let Some(listener) = &self.listener else { return cause };
+        let Some(listener) = &self.listener else {
+            let is_stopped = self.is_listed && cause == Cause::NotAPeer && is_mute(path);
+            return if is_stopped { Cause::PeerStalled } else { cause };
+        };
         match cause {
             Cause::NotAPeer if listener.starved_at.is_some() => Cause::FdsExhausted,
             Cause::NoAnswer | Cause::Refused if listener.reaches_itself == Some(false) => {
@@ -126,6 +136,11 @@ impl DialEvidence {
         notes
     }
 
+    /// Whether the address of a peer on another host is also our own.
+    fn is_shared(&self, path: &PathEvidence) -> bool {
+        self.is_listed && path.source.is_some() && path.source == path.address.map(|it| it.ip())
+    }
+
     /// The likely reason, and what to try.
     fn explanation(&self, path: &PathEvidence, cause: Cause) -> (String, String) {
         let host = path.address.map_or(path.target.clone(), |address| address.ip().to_string());
@@ -143,6 +158,16 @@ impl DialEvidence {
         );
         let listens = self.listener.is_some();
         let (likely, advice): (&str, &str) = match (cause, path.current()) {
+            (Cause::Refused | Cause::WrongJob | Cause::PortHijacked, _) if self.is_shared(path) => {
+                (
+                    &format!("both hosts have the address {host}, so this host has dialled itself"),
+                    "name an interface whose address is unique with RANKWIRE_IFNAME, or set RANKWIRE_ADVERTISE",
+                )
+            }
+            (Cause::PeerStalled, _) if !listens => (
+                "that process is stopped, or a NAT rule gives its port to a program that says nothing",
+                "run `rankwire status` on its host",
+            ),
             (Cause::PortHijacked, _) => (
                 &format!(
                     "a firewall or NAT rule takes port {port} before the listener gets it{node_port}"
@@ -193,9 +218,7 @@ impl DialEvidence {
                 &open_the_port,
             ),
             (Cause::Refused, _) if listens => (
-                &format!(
-                    "a firewall or NAT rule resets connections to that port{node_port}, or another host has the same address"
-                ),
+                &format!("a firewall or NAT rule resets connections to that port{node_port}"),
                 MOVE_THE_PORT,
             ),
             (Cause::Refused, _) => (
@@ -203,7 +226,7 @@ impl DialEvidence {
                 "look at that process's own log, and at `ss -ltn` on its host",
             ),
             (Cause::NotAPeer | Cause::PeerStalled, _) if is_mute(path) => (
-                "its owner is not accepting: it is stopped, busy, or dialling too, as in a ring whose ranks all connect first and have no Acceptor; or the listener is not rankwire's",
+                "its owner is not accepting: it is stopped, busy, or dialling too, as in a ring whose ranks all connect first and have no Acceptor; or another program listens there",
                 &format!("`ss -ltnp 'sport = {port}'` on that host shows who listens"),
             ),
             (Cause::NotAPeer, _) => (

@@ -2,7 +2,7 @@
 
 macro_rules! errnos {
     ($($name:ident = $number:literal,)+) => {
-        $(pub(super) const $name: i32 = $number;)+
+        $(pub(crate) const $name: i32 = $number;)+
 
         /// The symbol for an error number, such as `ECONNREFUSED`.
         pub fn errno_name(errno: i32) -> String {

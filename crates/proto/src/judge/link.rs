@@ -11,13 +11,16 @@ use crate::error::Party;
 use crate::{Cause, Error};
 
 /// Any path carries segments of this size, so their loss says nothing about the MTU.
-const SMALL_SEGMENT: u64 = 536;
+pub const SMALL_SEGMENT: u16 = 536;
 /// Longer than any round trip: a probe that is this old has not been answered.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
 /// The longest that Linux holds an acknowledgement back.
 const DELAYED_ACK: Duration = Duration::from_millis(200);
 /// A peer that waits for us is heard from more often than this.
 const SILENCE: Duration = Duration::from_secs(2);
+
+/// Our end of a link, and the peer's.
+type Ends = (Party, Party);
 
 /// What `TCP_INFO` shows of a link at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,7 +72,6 @@ pub struct LinkWatch {
     silent_since: Duration,
     unanswered_since: Option<Duration>,
     stall: Option<Stall>,
-    heard_elsewhere: bool,
 }
 
 /// A stretch of retransmissions in which nothing was acknowledged.
@@ -90,17 +92,12 @@ impl LinkSample {
 }
 
 impl LinkWatch {
-    /// The peer's kernel has just answered on another connection.
-    pub fn note_heard(&mut self) {
-        self.heard_elsewhere = true;
-    }
-
     /// What the last sample shows to be wrong, though it may yet heal.
-    pub fn trouble(&self, now: Duration, peer: impl FnOnce() -> Party) -> Option<Error> {
+    pub fn trouble(&self, now: Duration, ends: impl FnOnce() -> Ends) -> Option<Error> {
         let (sample, at) = self.last.as_ref()?;
         match self.stall.filter(|stall| stall.selective && self.silent_for <= SILENCE) {
-            Some(stall) => Some(selective_loss(sample, now.saturating_sub(stall.since), peer())),
-            None => self.is_unanswered(*at).then(|| self.lost(sample, peer())),
+            Some(stall) => Some(selective_loss(sample, now.saturating_sub(stall.since), ends())),
+            None => self.is_unanswered(*at).then(|| self.lost(sample, ends())),
         }
     }
 
@@ -111,12 +108,10 @@ impl LinkWatch {
         now: Duration,
         waited: Duration,
         timeout: Duration,
-        peer: impl FnOnce() -> Party,
+        ends: impl FnOnce() -> Ends,
     ) -> Result<LinkHealth, Error> {
         let last = self.last.replace((sample, now));
-        let elsewhere = std::mem::take(&mut self.heard_elsewhere);
-        let heard =
-            elsewhere || last.is_some_and(|(last, _)| last.segments_in != sample.segments_in);
+        let heard = last.is_some_and(|(last, _)| last.segments_in != sample.segments_in);
         let gap = last.map_or(Duration::MAX, |(_, at)| now.saturating_sub(at));
         let at_most = if heard { gap } else { self.silent_for.saturating_add(gap) };
         self.silent_for = sample.heard_ago.min(at_most);
@@ -133,13 +128,13 @@ impl LinkWatch {
         self.follow_stall(&sample, now, heard, acked);
 
         if unanswered && waited.min(now.saturating_sub(self.silent_since)) >= timeout {
-            return Err(self.lost(&sample, peer()));
+            return Err(self.lost(&sample, ends()));
         }
         if let Some(stall) = self.stall.filter(|stall| stall.selective)
             && waited.min(now.saturating_sub(stall.since)) >= timeout
             && self.silent_for < timeout
         {
-            return Err(selective_loss(&sample, now.saturating_sub(stall.since), peer()));
+            return Err(selective_loss(&sample, now.saturating_sub(stall.since), ends()));
         }
         let peer_not_reading = sample.window_shut && !unanswered;
         let in_doubt = unanswered || sample.retransmits > 1 && !sample.window_shut;
@@ -165,12 +160,12 @@ impl LinkWatch {
         }
     }
 
-    fn lost(&self, sample: &LinkSample, peer: Party) -> Error {
+    fn lost(&self, sample: &LinkSample, ends: Ends) -> Error {
         let asked = match sample.retransmits {
             0 => counted(sample.probes, "probe"),
             retransmits => counted(retransmits, "retransmission"),
         };
-        let mut error = link_lost(peer).with_note(format!(
+        let mut error = link_lost(ends).with_note(format!(
             "its kernel has sent nothing for {}, and {asked} got no answer",
             seconds(self.silent_for)
         ));
@@ -189,7 +184,9 @@ pub fn judge_broken_link(errno: i32, peer: Party) -> Error {
                 .with_likely("that process exited, was killed, or closed the connection")
                 .with_advice("look at its log, and at `dmesg` on its host for the OOM killer")
         }
-        ETIMEDOUT | EHOSTUNREACH | EHOSTDOWN | ENETUNREACH | ENETDOWN => link_lost(peer),
+        ETIMEDOUT | EHOSTUNREACH | EHOSTDOWN | ENETUNREACH | ENETDOWN => {
+            link_lost((Party::default(), peer))
+        }
         _ => Error::new(Cause::System, format!("the connection to {peer} failed")).with_peer(peer),
     };
     error.evidence.errno = Some(errno);
@@ -212,20 +209,25 @@ pub fn judge_tampering(reason: &str, peer: Party) -> Error {
     )
 }
 
-fn link_lost(peer: Party) -> Error {
-    Error::new(Cause::LinkLost, format!("the link to {peer} is lost"))
-        .with_peer(peer)
+/// An error about a link, whose summary names our end too if that is a rank.
+fn between(cause: Cause, (local, peer): Ends, what: impl Fn(&str, &Party) -> String) -> Error {
+    let from = local.rank.map_or(String::new(), |_| format!(" from {local}"));
+    Error::new(cause, what(&from, &peer)).with_local(local).with_peer(peer)
+}
+
+fn link_lost(ends: Ends) -> Error {
+    between(Cause::LinkLost, ends, |from, peer| format!("the link{from} to {peer} is lost"))
         .with_likely("that host lost power or hung, or the network between the two is down; a process that is only stopped or dead would still be answered for by its kernel")
         .with_advice("check that host, its NIC and its switch port; RANKWIRE_LINK_TIMEOUT sets how long an outage may last")
 }
 
-fn selective_loss(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {
-    let judge = if sample.bytes_in_flight > SMALL_SEGMENT { black_hole } else { one_way };
-    judge(sample, stalled_for, peer)
+fn selective_loss(sample: &LinkSample, stalled_for: Duration, ends: Ends) -> Error {
+    let judge = if sample.bytes_in_flight > SMALL_SEGMENT.into() { black_hole } else { one_way };
+    judge(sample, stalled_for, ends)
 }
 
-fn one_way(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {
-    let mut error = link_lost(peer).with_note(stall_note(sample, stalled_for)).with_likely(
+fn one_way(sample: &LinkSample, stalled_for: Duration, ends: Ends) -> Error {
+    let mut error = link_lost(ends).with_note(stall_note(sample, stalled_for)).with_likely(
         "the path drops our packets and passes the peer's: a firewall rule or a route has changed",
     );
     error.evidence.elapsed = Some(stalled_for);
@@ -241,10 +243,11 @@ fn stall_note(sample: &LinkSample, stalled_for: Duration) -> String {
     )
 }
 
-fn black_hole(sample: &LinkSample, stalled_for: Duration, peer: Party) -> Error {
-    let summary = format!("large packets to {peer} vanish, while its small ones reach us");
-    let mut error = Error::new(Cause::MtuBlackHole, summary)
-        .with_peer(peer)
+fn black_hole(sample: &LinkSample, stalled_for: Duration, ends: Ends) -> Error {
+    let summary = |from: &str, peer: &Party| {
+        format!("large packets{from} to {peer} vanish, while its small ones reach us")
+    };
+    let mut error = between(Cause::MtuBlackHole, ends, summary)
         .with_note(format!("the MTU in use is {}; {}", sample.mtu, stall_note(sample, stalled_for)))
         .with_likely("a switch, tunnel or host on the path has a smaller MTU, and no ICMP says so; or the path has failed in our direction only")
         .with_advice("give the whole path one MTU (`ping -M do -s SIZE` finds it), or set net.ipv4.tcp_mtu_probing=1");

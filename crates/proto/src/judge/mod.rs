@@ -13,8 +13,11 @@ mod refusal;
 mod tests;
 
 pub use self::dial::DialEvidence;
+pub(crate) use self::errno::ECONNREFUSED;
 pub use self::errno::errno_name;
-pub use self::link::{LinkHealth, LinkSample, LinkWatch, judge_broken_link, judge_tampering};
+pub use self::link::{
+    LinkHealth, LinkSample, LinkWatch, SMALL_SEGMENT, judge_broken_link, judge_tampering,
+};
 pub use self::listener::ListenerReport;
 pub use self::path::{Neighbour, Outcome, PathEvidence};
 pub use self::refusal::judge_refused_caller;

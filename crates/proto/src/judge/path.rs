@@ -105,6 +105,11 @@ impl PathEvidence {
         self.silent_since = 0;
     }
 
+    /// Whether its last attempt found nobody listening.
+    pub fn is_refused(&self) -> bool {
+        self.silent_since == 0 && self.cause(Duration::ZERO) == Cause::Refused
+    }
+
     /// The outcome, unless silence has outdated it. ICMP is rate limited, so it never goes stale.
     pub(super) fn current(&self) -> Option<&Outcome> {
         self.outcome.as_ref().filter(|outcome| {

@@ -29,6 +29,7 @@ fn dial(paths: Vec<PathEvidence>) -> DialEvidence {
         elapsed: Duration::from_secs(10),
         paths,
         listener: None,
+        is_listed: false,
     }
 }
 
@@ -165,7 +166,7 @@ fn a_whole_message() {
 fn watch(from: u32, link: impl Fn(u32) -> LinkSample) -> Option<(Cause, u32)> {
     let (mut watch, time) = (LinkWatch::default(), |t: u32| Duration::from_secs(t.into()));
     (from..from + 300).find_map(|t| {
-        let result = watch.observe(link(t), time(t), time(t - from), time(60), Party::default);
+        let result = watch.observe(link(t), time(t), time(t - from), time(60), Default::default);
         result.err().map(|error| (error.cause, t))
     })
 }

@@ -67,7 +67,7 @@ impl<F> Caller<F> {
     /// Queues a call that has passed [`Refusal::check_size`], and gives its id.
     pub fn call(&mut self, handle: Handle, op: Op, bytes: &[u8], fds: Vec<F>) -> u64 {
         let header = self.next_header(Kind::Call, handle, op);
-        self.outbox.push(header, bytes, fds);
+        header.push(&mut self.outbox, bytes, fds);
         self.calls.insert(header.id, Slot::Awaited);
         header.id
     }
@@ -75,7 +75,7 @@ impl<F> Caller<F> {
     /// Like [`call`](Self::call), with no copy of a long payload.
     pub fn call_shared(&mut self, handle: Handle, op: Op, bytes: Bytes, fds: Vec<F>) -> u64 {
         let header = self.next_header(Kind::Call, handle, op);
-        self.outbox.push_shared(header, bytes, fds);
+        header.push_shared(&mut self.outbox, bytes, fds);
         self.calls.insert(header.id, Slot::Awaited);
         header.id
     }
@@ -83,13 +83,13 @@ impl<F> Caller<F> {
     /// Like [`call`](Self::call), for a request that gets no answer.
     pub fn post(&mut self, handle: Handle, op: Op, bytes: &[u8], fds: Vec<F>) {
         let header = self.next_header(Kind::Post, handle, op);
-        self.outbox.push(header, bytes, fds);
+        header.push(&mut self.outbox, bytes, fds);
     }
 
     /// Like [`post`](Self::post), with no copy of a long payload.
     pub fn post_shared(&mut self, handle: Handle, op: Op, bytes: Bytes, fds: Vec<F>) {
         let header = self.next_header(Kind::Post, handle, op);
-        self.outbox.push_shared(header, bytes, fds);
+        header.push_shared(&mut self.outbox, bytes, fds);
     }
 
     /// Whether every call has been answered, and its answer taken.
@@ -109,7 +109,7 @@ impl<F> Caller<F> {
     /// Asks the service to give a call up. It is still answered, one way or the other.
     pub fn withdraw(&mut self, id: u64) {
         if let Some(Slot::Awaited) = self.calls.get(&id) {
-            self.outbox.push(Header::new(Kind::Withdraw, id), &[], Vec::new());
+            Header::new(Kind::Withdraw, id).push(&mut self.outbox, &[], Vec::new());
         }
     }
 
@@ -126,7 +126,7 @@ impl<F> Caller<F> {
 
     /// Tells the service that this client is leaving on purpose.
     pub fn say_goodbye(&mut self) {
-        self.outbox.push(Header::new(Kind::Goodbye, 0), &[], Vec::new());
+        Header::new(Kind::Goodbye, 0).push(&mut self.outbox, &[], Vec::new());
     }
 
     /// Why the service has left, if it has said so.

@@ -1,4 +1,4 @@
-//! From bytes and descriptors to frames.
+//! Gives each of the proxy's frames the descriptors that came with it.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -6,30 +6,19 @@ use std::collections::VecDeque;
 use bytes::BufMut;
 
 use super::wire::violation;
-use super::{HEADER_LEN, Header, Refusal};
-use crate::{Cause, Result, memory};
+use super::{Header, Refusal};
+use crate::codec::{self, Decoded, FrameHeader};
+use crate::{Cause, Result};
 
-/// A payload with this much still to come is read in place.
-const LONG: usize = 16 << 10;
-
-/// Splits a stream into frames. Between frames it holds no memory, and within one it holds no more
-/// than four times what has arrived.
+/// Turns bytes and descriptors into frames.
 #[derive(Debug)]
 pub struct Decoder<F> {
-    state: State,
+    frames: codec::Decoder<Header>,
     /// The descriptors of each read that had any, or `None` where this process had no room for them.
     batches: VecDeque<Option<Vec<F>>>,
-    spare: Vec<u8>,
+    /// The frame that is arriving has been refused, and its bytes are dropped.
+    is_skipping: bool,
 }
-
-#[derive(Debug)]
-enum State {
-    Header { bytes: [u8; HEADER_LEN], filled: usize },
-    Payload { header: Header, bytes: Vec<u8> },
-    Refused { header: Header, left: usize },
-}
-
-const START: State = State::Header { bytes: [0; HEADER_LEN], filled: 0 };
 
 pub(super) struct Frame<'a, F> {
     pub(super) header: Header,
@@ -39,7 +28,7 @@ pub(super) struct Frame<'a, F> {
 
 impl<F> Default for Decoder<F> {
     fn default() -> Self {
-        Self { state: START, batches: VecDeque::new(), spare: Vec::new() }
+        Self { frames: codec::Decoder::default(), batches: VecDeque::new(), is_skipping: false }
     }
 }
 
@@ -55,79 +44,34 @@ impl<F> Decoder<F> {
         Ok(())
     }
 
-    /// Keeps the memory of `buffer` for a payload of about its size, in place of any earlier one.
-    pub fn recycle(&mut self, mut buffer: Vec<u8>) {
-        buffer.clear();
-        self.spare = buffer;
+    /// See [`codec::Decoder::recycle`].
+    pub fn recycle(&mut self, buffer: Vec<u8>) {
+        self.frames.recycle(buffer);
     }
 
-    /// Where the next bytes may be read directly, if a long payload is under way. Afterwards, go on
-    /// decoding with no input.
+    /// See [`codec::Decoder::room`].
     pub fn room(&mut self) -> Option<impl BufMut + '_> {
-        let State::Payload { header, bytes } = &mut self.state else { return None };
-        let left = header.len as usize - bytes.len();
-        if left < LONG {
-            return None;
-        }
-        if bytes.len() == bytes.capacity() {
-            // If this fails, the bytes come by way of `decode`, which refuses the frame.
-            bytes.try_reserve_exact(left.min(LONG.max(3 * bytes.len()))).ok()?;
-        }
-        Some(bytes.limit(left))
+        self.frames.room()
     }
 
     /// The next frame. It gives `None` only once `input` is used up.
     pub(super) fn decode<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Frame<'a, F>>> {
-        loop {
-            match &mut self.state {
-                State::Header { bytes, filled } => {
-                    let part = take(input, HEADER_LEN - *filled);
-                    bytes[*filled..][..part.len()].copy_from_slice(part);
-                    *filled += part.len();
-                    if *filled < HEADER_LEN {
-                        return Ok(None);
-                    }
-                    *filled = 0;
-                    let header = Header::decode(*bytes)?;
-                    let len = header.len as usize;
-                    if let Err(refusal) = Refusal::check_size(len, header.fds.into()) {
-                        self.state = State::Refused { header, left: len };
-                        return Ok(Some(Frame { header, body: Err(refusal) }));
-                    }
-                    if let Some(payload) = input.split_off(..len) {
-                        return self.frame(header, payload.into()).map(Some);
-                    }
-                    let fits = (len..=2 * len).contains(&self.spare.capacity());
-                    let bytes = if fits { std::mem::take(&mut self.spare) } else { Vec::new() };
-                    self.state = State::Payload { header, bytes };
-                }
-                State::Payload { header, bytes } => {
-                    let (len, left) = (header.len as usize, header.len as usize - bytes.len());
-                    if memory::reserve(bytes, left.min(input.len())).is_err() {
-                        let (header, refusal) = (*header, Refusal::of_memory(len));
-                        self.state = State::Refused { header, left };
-                        return Ok(Some(Frame { header, body: Err(refusal) }));
-                    }
-                    bytes.extend_from_slice(take(input, left));
-                    if bytes.len() < len {
-                        return Ok(None);
-                    }
-                    let (header, payload) = (*header, std::mem::take(bytes));
-                    self.state = START;
-                    return self.frame(header, payload.into()).map(Some);
-                }
-                State::Refused { header, left } => {
-                    *left -= take(input, *left).len();
-                    if *left > 0 {
-                        return Ok(None);
-                    }
-                    if header.fds > 0 {
-                        self.batches.pop_front();
-                    }
-                    self.state = START;
-                }
+        while let Some(decoded) = self.frames.decode(input)? {
+            let (header, refusal) = match decoded {
+                Decoded::Frame(header, payload) => return self.frame(header, payload).map(Some),
+                Decoded::NoRoom(header) => (header, Some(Refusal::of_memory(header.payload_len()))),
+                Decoded::Part { header, .. } if self.is_skipping => (header, None),
+                Decoded::Part { header, .. } => (header, header.check_size().err()),
+            };
+            self.is_skipping = self.frames.is_mid_frame();
+            if !self.is_skipping && header.fds > 0 {
+                self.batches.pop_front();
+            }
+            if let Some(refusal) = refusal {
+                return Ok(Some(Frame { header, body: Err(refusal) }));
             }
         }
+        Ok(None)
     }
 
     fn frame<'a>(&mut self, header: Header, payload: Cow<'a, [u8]>) -> Result<Frame<'a, F>> {
@@ -144,9 +88,4 @@ impl<F> Decoder<F> {
         };
         Ok(Frame { header, body })
     }
-}
-
-#[inline]
-fn take<'a>(input: &mut &'a [u8], at_most: usize) -> &'a [u8] {
-    input.split_off(..at_most.min(input.len())).unwrap_or_default()
 }

@@ -6,7 +6,6 @@
 mod backlog;
 mod caller;
 mod decoder;
-mod outbox;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -14,9 +13,10 @@ mod wire;
 
 pub use self::caller::{Answer, Caller, Reply};
 pub use self::decoder::Decoder;
-pub use self::outbox::{Outbox, SHARE_FROM};
 pub use self::session::{Host, Outcome, Reason, Request, Session};
 pub use self::wire::{HEADER_LEN, Handle, Header, Kind, Op, Refusal};
+use crate::codec::weight;
+pub use crate::codec::{Outbox, SHARE_FROM};
 
 /// The most bytes in one request or reply.
 pub const MAX_MESSAGE: usize = 64 << 20;
@@ -28,8 +28,3 @@ pub const MAX_CONNECTIONS: usize = 1 << 16;
 pub const MAX_UNFINISHED: usize = 1 << 14;
 /// The most bytes that one client's unfinished calls may hold, and likewise its unread replies.
 pub const MAX_HELD: usize = 128 << 20;
-
-/// What a message counts for against [`MAX_HELD`]. Descriptors are scarcer than memory.
-fn weight(bytes: usize, fds: usize) -> usize {
-    bytes + fds * (MAX_HELD / 1024)
-}

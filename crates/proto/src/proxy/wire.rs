@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use bytes::Bytes;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{MAX_FDS, MAX_MESSAGE};
+use crate::codec::{FrameHeader, Outbox};
 use crate::{Cause, Error, Result};
 
 /// The length of a frame's header.
@@ -140,14 +142,49 @@ impl Header {
     }
 
     #[inline]
-    pub(super) fn decode(bytes: [u8; HEADER_LEN]) -> Result<Self> {
+    /// Queues a frame, whose size has been checked.
+    pub(super) fn push<F>(self, outbox: &mut Outbox<F>, payload: &[u8], fds: Vec<F>) {
+        self.push_alone(outbox, payload.len(), fds);
+        outbox.push(payload);
+    }
+
+    /// Like [`push`](Self::push), with no copy of a long payload.
+    pub(super) fn push_shared<F>(self, outbox: &mut Outbox<F>, payload: Bytes, fds: Vec<F>) {
+        self.push_alone(outbox, payload.len(), fds);
+        outbox.push_shared(&payload);
+    }
+
+    pub(super) fn check_size(&self) -> Result<(), Refusal> {
+        Refusal::check_size(self.payload_len(), self.fds.into())
+    }
+
+    fn push_alone<F>(self, outbox: &mut Outbox<F>, len: usize, fds: Vec<F>) {
+        outbox.push_header(&Self { len: len as u32, fds: fds.len() as u8, ..self }.encode(), fds);
+    }
+}
+
+impl FrameHeader for Header {
+    const LEN: usize = HEADER_LEN;
+    type Error = Error;
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
         use Kind::{Call, Goodbye, Post, Refusal, Reply, Withdraw};
-        let Packed { kind, fds, len, op, id, handle } = zerocopy::transmute!(bytes);
+        let Packed { kind, fds, len, op, id, handle } =
+            Packed::read_from_bytes(bytes).map_err(|_| violation("a short header"))?;
         let mut kinds = [Call, Post, Withdraw, Reply, Refusal, Goodbye].into_iter();
         let known = kinds.find(|known| *known as u8 == kind);
         let kind = known.ok_or_else(|| violation(format_args!("a frame of kind {kind}")))?;
         let (op, handle) = (Op(op.get()), Handle(handle.get()));
         Ok(Self { kind, fds, len: len.get(), op, id: id.get(), handle })
+    }
+
+    fn payload_len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// A frame that is too large is refused, and its bytes are dropped as they come.
+    fn is_streamed(&self) -> bool {
+        self.check_size().is_err()
     }
 }
 

@@ -31,7 +31,7 @@ pub struct Meeting {
     pub advice: Option<String>,
     pub(crate) admission: Admission,
     /// What to tell the user if ranks' keys differ.
-    key_advice: String,
+    pub(crate) key_advice: String,
     /// With no root, a Unix name that is the same for this job's ranks whatever their keys.
     pub(crate) public_name: Option<Vec<u8>>,
 }

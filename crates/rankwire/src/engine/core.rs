@@ -1,158 +1,80 @@
 //! A rank's state machine together with its sockets. Nothing here sleeps.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rankwire_proto::group::{
-    Action, Contact, GroupId, LinkId, Machine, Node, PeerId, RequestId, Setup, Target,
+    Action, Claim, Contact, GroupId, LinkId, Machine, Node, PeerId, Report, RequestId, Setup,
+    Target,
 };
-use rankwire_proto::{Error, Result, SocketType};
+use rankwire_proto::{Error, Result, SocketType, log};
+use rankwire_socket::reactor::Driven;
 use rankwire_socket::{Connection, Event, Events, Poller, random_bytes};
 
-use super::desk::Desk;
-use super::dials::{Dials, Purpose};
-use super::election::Election;
+use super::dials::{Dials, Progress};
 use super::journal::Journal;
 use super::listeners::Listeners;
-use super::liveness::Liveness;
+use super::rendezvous::Rendezvous;
 use super::services::Services;
-use super::venue::Venue;
+use super::status_server::StatusServer;
 use crate::Link;
-use crate::wires::Wires;
-
-/// How long a dial gives way to one in the other direction. The proof that it waits for is one hop
-/// away, unless the caller is starved or stopped.
-const GIVE_WAY: Duration = Duration::from_secs(1);
+use crate::driver::{Driver, Key};
+use crate::root::RootThread;
 
 pub(crate) struct Core {
     pub node: Node,
-    pub(super) venue: Venue,
-    pub(super) poller: Poller,
-    pub(super) now: Instant,
-    pub(super) started: Instant,
-    pub(super) wires: Wires,
-    pub(super) listeners: Listeners,
-    pub(super) dials: Dials,
-    /// Dials that wait, each until a time, because their peer's dial to us is nearly through.
-    held_dials: VecDeque<(Instant, LinkId, Box<Target>)>,
-    pub(super) election: Option<Election>,
-    pub(super) services: Services,
-    pub(super) liveness: Liveness,
-    pub(super) desk: Desk,
+    pub services: Services,
+    pub(super) rendezvous: Rendezvous,
     pub(super) journal: Journal,
-}
-
-/// What an event is for.
-#[derive(Clone, Copy)]
-pub(super) enum Key {
-    /// The link's connection, or its dial.
-    Link(LinkId),
-    Listener(usize),
-    Service(usize),
-    Election,
-    Waker,
-    /// Our side connection for a link that is in doubt.
-    Side(LinkId),
-    SideCaller(usize),
-    Desk,
+    pub(super) root: Option<RootThread>,
+    /// How many `Group`s are open.
+    pub(super) handles: usize,
+    now: Instant,
+    driver: Driver,
+    listeners: Listeners,
+    dials: Dials,
+    status: StatusServer,
 }
 
 impl Core {
     /// Opens a rank's listeners, and returns the request for its join.
-    pub(super) fn new(venue: Venue, rank: u32, nranks: u32) -> Result<(Self, RequestId)> {
-        let id = PeerId { rank, nonce: u32::from_le_bytes(random_bytes()) };
-        let poller = Poller::new()?;
-        let listeners = Listeners::open(&venue, id, &poller)?;
-        let (port, device_port) = listeners.ports();
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        let me = Contact {
-            id,
-            host,
-            pid: std::process::id(),
-            addresses: venue.own_addresses(),
-            port,
-            device_port,
+    pub(super) fn new(
+        rendezvous: Rendezvous,
+        nranks: u32,
+        poller: Poller,
+    ) -> Result<(Self, RequestId)> {
+        let id = PeerId { rank: rendezvous.rank, nonce: u32::from_le_bytes(random_bytes()) };
+        let mut driver = Driver::new(id, poller);
+        let listeners = Listeners::open(&rendezvous, id, &mut driver)?;
+        let [port, device_port] = listeners.ports(&mut driver);
+        let (host, addresses) = (rendezvous.host.clone(), rendezvous.own_addresses());
+        let setup = Setup {
+            me: Contact { id, host, pid: std::process::id(), addresses, port, device_port },
+            nranks,
+            has_root: rendezvous.has_root(),
+            timeout: rendezvous.settings.timeout(),
+            link_timeout: rendezvous.settings.tuning().link_timeout,
+            agreed: rendezvous.settings.agreed().to_vec(),
         };
-        let (timeout, agreed) = (venue.settings.timeout(), venue.settings.agreed().to_vec());
         let now = Instant::now();
-        let (node, join) = Node::new(Setup { me, nranks, timeout, agreed }, now)?;
-        let core = Self {
-            node,
-            venue,
-            poller,
-            now,
-            started: now,
-            wires: Wires::default(),
-            listeners,
-            dials: Dials::default(),
-            held_dials: VecDeque::new(),
-            election: Some(Election::new(now)),
-            services: Services::new(now, timeout),
-            liveness: Liveness::default(),
-            desk: Desk::Unopened { nranks },
-            journal: Journal::default(),
-        };
-        Ok((core, join))
-    }
-
-    pub(super) fn read_clock(&mut self) {
-        self.now = Instant::now();
-        self.node.set_time(self.now);
-        self.services.set_time(self.now);
-    }
-
-    /// When `advance` is needed though no event comes.
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        let unfinished = self.wires.has_unfinished().then_some(self.now);
-        let election = self.election.as_ref().map(Election::deadline);
-        let sockets = [self.listeners.deadline(), self.dials.deadline(), self.services.deadline()];
-        let held = self.held_dials.front().map(|held| held.0);
-        let watches = [self.liveness_deadline(), self.desk.deadline()];
-        let own = [self.node.poll_timeout(), unfinished, election, held];
-        own.into_iter().chain(sockets).chain(watches).flatten().min()
-    }
-
-    /// Acts on `events` and on whatever is due.
-    pub(super) fn advance(&mut self, events: &Events) {
-        self.read_clock();
-        self.open_desk_if_due();
-        events.iter().for_each(|event| self.handle_event(&event));
-        if self.deadline().is_some_and(|due| due <= self.now) {
-            self.carry_out_actions();
-            self.wires.resume(&mut self.node);
-            self.advance_election(None);
-            self.advance_due_listeners();
-            while let Some((_, link, target)) =
-                self.held_dials.pop_front_if(|held| held.0 <= self.now)
-            {
-                self.start_dial(Purpose::Link(link), *target, SocketType::BOOTSTRAP);
-            }
-            self.advance_due_dials();
-            self.expire_tickets();
-            self.check_due_links();
-            self.advance_desk(None);
-            if self.node.poll_timeout().is_some_and(|due| due <= self.now) {
-                self.refresh_diagnoses();
-                self.node.handle_timeout();
-            }
-        }
-        self.pump();
-    }
-
-    /// Does what the node asks for, and writes what it has queued.
-    pub(super) fn pump(&mut self) {
-        loop {
-            self.carry_out_actions();
-            let Some(link) = self.node.poll_writable() else { return };
-            self.wires.write(link, &mut self.node);
-        }
-    }
-
-    /// Whether the host at the other end of `link` may not know that we have closed a group.
-    pub(super) fn is_leave_on_its_way(&mut self, link: LinkId) -> bool {
-        self.wires.report_delivery(link, &mut self.node);
-        let peer = self.wires.get(link).map(|connection| PeerId::from(connection.peer_id()));
-        peer.is_some_and(|peer| self.node.is_leave_on_its_way(peer.rank))
+        let (node, join) = Node::new(setup, now)?;
+        let (services, journal, dials) = Default::default();
+        let status = StatusServer::new(now, nranks);
+        Ok((
+            Self {
+                node,
+                services,
+                rendezvous,
+                journal,
+                root: None,
+                handles: 0,
+                now,
+                driver,
+                listeners,
+                dials,
+                status,
+            },
+            join,
+        ))
     }
 
     pub(crate) fn findings(&self) -> Vec<Error> {
@@ -160,112 +82,238 @@ impl Core {
     }
 
     pub(crate) fn links(&self) -> Vec<Link> {
-        self.wires.connections().map(Link::of).collect()
-    }
-
-    /// For an error that names its parties already, and so reads the same on every rank.
-    pub(super) fn fail_join(&mut self, error: Error) {
-        self.node.fail(GroupId::WORLD, error);
-    }
-
-    pub(super) fn add_wire(&mut self, link: LinkId, connection: Connection) {
-        let me = self.node.contact().id.rank;
-        self.journal.note(|| format!("rank {me} has a link to {}", Link::of(&connection)));
-        if !connection.is_unix() {
-            self.watch_join();
-        }
-        self.wires.insert(link, connection, &mut self.node);
-    }
-
-    /// Closes every socket.
-    pub(super) fn close(&mut self) {
-        (self.wires, self.listeners, self.dials, self.election) = Default::default();
-        self.held_dials.clear();
-        (self.liveness, self.desk) = Default::default();
+        self.driver
+            .connections()
+            .filter(|connection| !connection.is_relayed())
+            .map(Link::of)
+            .collect()
     }
 
     fn handle_event(&mut self, event: &Event) {
-        match Key::from(event.key()) {
-            Key::Link(link) if self.wires.get(link).is_some() => {
-                self.wires.handle_event(link, event, &mut self.node);
+        match self.driver.handle_event(event, self.now, &mut self.node) {
+            Some(Key::Link(link)) => self.advance_dial(link, Some(event)),
+            Some(Key::Status) => {
+                self.status.advance(Some(event), self.now, &self.node, &self.journal)
             }
-            Key::Link(link) => drop(self.advance_dial(Purpose::Link(link), Some(event))),
-            Key::Service(ticket) => drop(self.advance_dial(Purpose::Service(ticket), Some(event))),
-            Key::Listener(index) => self.advance_listener(index, Some(event)),
-            Key::Election => self.advance_election(Some(event)),
-            Key::Side(link) => self.advance_side(link, Some(event)),
-            Key::SideCaller(index) => self.read_side(index, Some(event)),
-            Key::Desk => self.advance_desk(Some(event)),
-            Key::Waker => {}
+            _ => {}
         }
         // A dial that the node has dropped must not go on to connect.
         self.carry_out_actions();
     }
 
     fn carry_out_actions(&mut self) {
-        while let Some(action) = self.node.poll_action() {
-            match action {
-                Action::Dial(link, target) if self.is_calling_us(&target) => {
-                    self.held_dials.push_back((self.now + GIVE_WAY, link, target));
-                }
-                Action::Dial(link, target) => {
-                    self.start_dial(Purpose::Link(link), *target, SocketType::BOOTSTRAP)
-                }
-                Action::Close(link) => {
-                    self.wires.remove(link);
-                    self.held_dials.retain(|held| held.1 != link);
-                    self.liveness.forget(link);
-                    self.cancel_dial(link);
-                }
-                Action::StopListening => self.listeners.close_host_name(self.now),
-                Action::CheckLink(link, waited) => self.check_link(link, waited),
-                Action::CheckDelivery(link) => self.wires.report_delivery(link, &mut self.node),
-                Action::Failed(group) => self.raise_alarm(group),
-                Action::Asked(asker) => self.handle_asked(asker),
-                Action::Answered(rank, answer) => self.handle_answer(rank, &answer),
-                Action::Warn(warning) => self.journal.long_wait(warning, self.now),
+        while let Some(connection) = self.driver.take_other_connection() {
+            self.services.accept(connection);
+        }
+        loop {
+            if let Some(report) = self.listeners.take_report(&mut self.driver) {
+                self.node.handle_report(Report::Listener(report));
+            }
+            let Some(action) = self.node.poll_action() else { return };
+            if let Some(action) = self.driver.carry_out(action, self.now, &mut self.node) {
+                self.carry_out(action);
             }
         }
     }
-}
 
-impl From<Key> for u64 {
-    fn from(key: Key) -> u64 {
-        let (kind, index) = match key {
-            Key::Link(link) => (0, link.0),
-            Key::Listener(index) => (1, index),
-            Key::Service(ticket) => (2, ticket),
-            Key::Election => (3, 0),
-            Key::Waker => (4, 0),
-            Key::Side(link) => (5, link.0),
-            Key::SideCaller(index) => (6, index),
-            Key::Desk => (7, 0),
+    /// Carries out an action that only a rank asks for.
+    fn carry_out(&mut self, action: Action) {
+        let Self { node, services, rendezvous, journal, driver, listeners, dials, .. } = self;
+        match action {
+            Action::BindHostName(number) => {
+                let claim = listeners.bind_host_name(number, rendezvous, driver);
+                if let Ok(Claim::Won { .. }) = claim {
+                    self.status.open(node, rendezvous, driver.poller());
+                }
+                node.handle_report(Report::HostName(claim));
+            }
+            Action::Dial(link, target) => self.start_dial(link, &target),
+            Action::AddTarget(link, target) => {
+                dials.add_target(link, &target, rendezvous);
+                self.advance_dial(link, None);
+            }
+            Action::InspectDial(link) => {
+                if let Some(state) = dials.inspect(link, self.now, rendezvous) {
+                    node.handle_report(Report::Dialling(link, state));
+                }
+            }
+            Action::Close(link) => {
+                dials.remove(link);
+                services.take_dialled(link);
+            }
+            Action::Pair { link, peer, socket_type, ticket } => {
+                self.open_pair(link, peer, socket_type, ticket)
+            }
+            Action::InspectListener(ip) => listeners.probe(ip, self.now, rendezvous, driver),
+            Action::OpenPort => {
+                node.handle_report(Report::Port(listeners.open_port(rendezvous, driver)))
+            }
+            Action::CheckDescriptors => {
+                if let Err(error) = Poller::new() {
+                    node.handle_report(Report::Starved(error));
+                }
+            }
+            Action::Failed(group) => {
+                if let Some(failure) = node.failure(group) {
+                    services.raise_alarm(group, failure);
+                    if let (Some(root), GroupId::WORLD) = (&self.root, group) {
+                        root.fail_after_unlock(failure.clone());
+                    }
+                }
+            }
+            Action::Finding(finding) => journal.finding(finding),
+            Action::LongWait(warning) => journal.long_wait(warning, self.now),
+            Action::Warn(warning) => log::warn!(target: "rankwire", "{warning}"),
+            action => unreachable!("the driver carries out {action:?}"),
+        }
+    }
+
+    fn start_dial(&mut self, link: LinkId, target: &Target) {
+        if let Target::Rank { contact, is_local, gives_way: true, .. } = target
+            && let Some((index, is_calling)) =
+                self.listeners.look_for(contact.id, *is_local, self.now, &mut self.driver)
+        {
+            self.driver.advance_listener(index, None, self.now, &mut self.node);
+            if is_calling {
+                return self.node.handle_report(Report::Crossing(link));
+            }
+        }
+        match self.dials.add(
+            link,
+            target,
+            self.node.contact().id,
+            &self.rendezvous,
+            self.driver.poller(),
+        ) {
+            Ok(()) => self.advance_dial(link, None),
+            Err(error) => self.node.handle_report(Report::Ended(link, Some(error))),
+        }
+    }
+
+    fn advance_dial(&mut self, link: LinkId, event: Option<&Event>) {
+        let (connection, is_root, finding) =
+            match self.dials.advance(link, event, self.now, &self.rendezvous) {
+                Some(Progress::Connected { connection, is_root, finding }) => {
+                    (*connection, is_root, finding)
+                }
+                Some(Progress::Failing(state)) => {
+                    return self.node.handle_report(Report::Dialling(link, state));
+                }
+                None => return,
+            };
+        if let Some(finding) = finding
+            && !connection.interface().is_some_and(|used| self.rendezvous.is_runner_up(&used))
+        {
+            self.journal.finding(finding);
+        }
+        let is_awaited = self.node.is_connect_awaited(link);
+        let addresses = is_root.then(|| self.rendezvous.leader_addresses(&connection));
+        let (peer, party) = (connection.peer_id().into(), connection.peer_party());
+        self.node.handle_report(Report::Connected { link, peer, party, addresses });
+        if connection.socket_type() == SocketType::BOOTSTRAP {
+            self.driver.add_link(link, connection, &mut self.node);
+        } else {
+            self.services.keep_dialled(link, Ok(connection), is_awaited);
+        }
+    }
+
+    fn open_pair(
+        &mut self,
+        link: LinkId,
+        peer: PeerId,
+        socket_type: SocketType,
+        ticket: Option<LinkId>,
+    ) {
+        let callers_end = match Connection::relayed_pair(
+            peer.into(),
+            socket_type,
+            &self.rendezvous.settings.tuning(),
+        ) {
+            Ok([ours, callers]) => {
+                self.driver.register_link(link, ours, &mut self.node);
+                Ok(callers)
+            }
+            Err(error) => {
+                self.node.handle_report(Report::Ended(link, Some(error.clone())));
+                Err(error)
+            }
         };
-        kind << 32 | index as u64
-    }
-}
-
-impl From<u64> for Key {
-    fn from(key: u64) -> Key {
-        let index = key as u32 as usize;
-        match key >> 32 {
-            0 => Key::Link(LinkId(index)),
-            1 => Key::Listener(index),
-            2 => Key::Service(index),
-            3 => Key::Election,
-            5 => Key::Side(LinkId(index)),
-            6 => Key::SideCaller(index),
-            7 => Key::Desk,
-            _ => Key::Waker,
+        match (ticket, callers_end) {
+            (Some(ticket), connection) => {
+                self.dials.remove(ticket);
+                self.services.keep_dialled(ticket, connection, false);
+            }
+            (None, Ok(connection)) => self.services.accept(connection),
+            (None, Err(error)) => self.journal.finding(error),
         }
     }
 }
 
-impl From<Purpose> for Key {
-    fn from(purpose: Purpose) -> Key {
-        match purpose {
-            Purpose::Link(link) => Key::Link(link),
-            Purpose::Service(ticket) => Key::Service(ticket),
+impl Driven for Core {
+    type Interest = RequestId;
+
+    const NAME: &'static str = "group";
+
+    fn read_clock(&mut self) {
+        self.now = Instant::now();
+        self.node.set_time(self.now);
+    }
+
+    fn now(&self) -> Instant {
+        self.now
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.node.poll_timeout(),
+            self.driver.deadline(self.now),
+            self.dials.deadline(),
+            self.status.deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn advance(&mut self, events: &Events) {
+        self.read_clock();
+        if self.status.is_due(self.now) {
+            self.status.open(&self.node, &self.rendezvous, self.driver.poller());
         }
+        for event in events.iter() {
+            self.handle_event(&event);
+        }
+        if self.deadline().is_some_and(|due| due <= self.now) {
+            self.carry_out_actions();
+            self.driver.advance(self.now, &mut self.node);
+            for link in self.dials.due(self.now) {
+                self.carry_out_actions();
+                self.advance_dial(link, None);
+            }
+            self.status.advance(None, self.now, &self.node, &self.journal);
+            while self.node.handle_timeout() {
+                self.carry_out_actions();
+            }
+        }
+        self.flush();
+    }
+
+    fn flush(&mut self) {
+        self.carry_out_actions();
+        while self.driver.write_next(&mut self.node) {
+            self.carry_out_actions();
+        }
+        self.carry_out_actions();
+    }
+
+    fn drain_news(&mut self, wake: impl FnMut(RequestId)) {
+        self.node.drain_ended().for_each(wake);
+    }
+
+    fn close(&mut self) {
+        self.driver.close();
+        self.dials = Dials::default();
+        self.status = StatusServer::Closed;
+        // The sinks are the application's code, and the root's thread may be waiting for our lock.
+        let owned = (std::mem::take(&mut self.services), self.root.take());
+        log::after_unlock(move || drop(owned));
     }
 }

@@ -25,27 +25,17 @@ impl Journal {
         if self.findings.iter().filter(|known| known.cause == finding.cause).count() < KEPT {
             self.findings.push(finding.clone());
         }
-        self.warn(finding);
+        log::warn!(target: "rankwire", "{finding}");
     }
 
     /// A wait is long, though still within its deadline.
-    pub(super) fn long_wait(&mut self, mut warning: Error, now: Instant) {
-        self.long_wait = Some((warning.clone(), now));
-        warning.summary.insert_str(0, "still waiting: ");
-        self.warn(warning);
+    pub(super) fn long_wait(&mut self, warning: Error, now: Instant) {
+        log::warn!(target: "rankwire", "still waiting: {warning}");
+        self.long_wait = Some((warning, now));
     }
 
     pub(super) fn long_wait_since(&self, since: Instant) -> Option<&Error> {
         self.long_wait.as_ref().filter(|(_, at)| *at >= since).map(|(warning, _)| warning)
-    }
-
-    pub(super) fn warn(&mut self, warning: Error) {
-        log::warn!(target: "rankwire", "{warning}");
-    }
-
-    /// A line for the `info` level, which is made only if someone listens.
-    pub(super) fn note(&mut self, line: impl FnOnce() -> String) {
-        log::info!(target: "rankwire", "{}", line());
     }
 
     pub(super) fn findings(&self) -> &[Error] {

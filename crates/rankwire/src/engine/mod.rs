@@ -4,54 +4,34 @@
 //! standby thread drives them between calls.
 
 mod core;
-mod desk;
 mod dials;
-mod election;
 mod journal;
-mod lifecycle;
 mod listeners;
-mod liveness;
+mod rendezvous;
 mod services;
-mod venue;
+mod status_server;
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rankwire_proto::group::{Node, Outcome, RequestId};
-use rankwire_proto::{Result, log};
-use rankwire_socket::Events;
+use rankwire_proto::group::{GroupId, Machine, Node, Outcome, Report, RequestId};
+use rankwire_proto::{Cause, Error, Result};
+use rankwire_socket::Poller;
 use rankwire_socket::reactor::{Driven, Guard, Reactor};
 
 pub(crate) use self::core::Core;
-use crate::Settings;
-use crate::root::Root;
+use self::rendezvous::{Rendezvous, RootPlace};
+use crate::root::{RootNews, RootThread};
+use crate::{Settings, UniqueId};
 
 pub(crate) struct Engine {
-    reactor: Arc<Reactor<State>>,
+    reactor: Arc<Reactor<Core>>,
     settings: Settings,
 }
 
-struct State {
-    core: Core,
-    root: Option<Root>,
-    /// How many `Group`s are open.
-    handles: usize,
-}
-
-/// What a thread waits for.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Interest {
-    Request(RequestId),
-    /// Something that is no request of the node: a dial's end, or a group's failure.
-    Other,
-}
-
 /// The engine's lock. Giving it up writes what was queued, and wakes whoever needs to know.
-pub(crate) struct Locked<'a> {
-    engine: &'a Engine,
-    state: Guard<'a, State>,
-}
+pub(crate) struct Locked<'a>(Guard<'a, Core>);
 
 /// How long a wait may last.
 #[derive(Clone, Copy)]
@@ -77,12 +57,44 @@ impl Patience {
 }
 
 impl Engine {
+    /// Starts a join, and returns its request. If that fails, call `join_failed`.
+    pub(crate) fn start(
+        settings: Settings,
+        id: Option<&UniqueId>,
+        rank: u32,
+        nranks: u32,
+    ) -> Result<(Arc<Self>, RequestId)> {
+        let (rendezvous, poller) =
+            (Rendezvous::new(settings.clone(), id, rank, nranks)?, Poller::new()?);
+        let (core, join) = Core::new(rendezvous, nranks, poller.clone())?;
+        let reactor = Arc::new(Reactor::new(core, poller, settings.cancel().cloned())?);
+        let engine = Arc::new(Self { reactor, settings });
+
+        let mut locked = engine.lock()?;
+        if let RootPlace::Fixed(address) = &locked.rendezvous.root
+            && address.is_started_by(rank)
+        {
+            let (weak, credentials) = (Arc::downgrade(&engine), &locked.rendezvous.credentials);
+            let tell_owner = move |news| hear_from_root(&weak, news);
+            match RootThread::start_at(&engine.settings, address, credentials, tell_owner) {
+                Ok(root) => locked.root = root,
+                Err(error) => {
+                    // Other ranks of this host must not follow one that will never lead them.
+                    locked.0.break_down(error.clone());
+                    return Err(error);
+                }
+            }
+        }
+        drop(locked);
+        Ok((engine, join))
+    }
+
     pub(crate) fn settings(&self) -> &Settings {
         &self.settings
     }
 
     pub(crate) fn lock(&self) -> Result<Locked<'_>> {
-        Ok(Locked { engine: self, state: self.reactor.lock()? })
+        self.reactor.lock().map(Locked)
     }
 
     /// Has a thread drive the sockets between calls. Starting it while the join is in flight keeps
@@ -102,52 +114,66 @@ impl Engine {
             Ok(Some(result)) => result,
             Ok(None) => unreachable!("a wait with full patience ends with a result or an error"),
             Err(reason) => {
-                locked.state.check_breakdown()?;
+                locked.0.check_breakdown()?;
                 locked.node.interrupt(id, reason)
             }
         }
     }
-}
 
-impl Driven for State {
-    type Interest = Interest;
-
-    const NAME: &'static str = "group";
-
-    fn read_clock(&mut self) {
-        self.core.read_clock();
-    }
-
-    fn now(&self) -> Instant {
-        self.core.now
-    }
-
-    fn deadline(&self) -> Option<Instant> {
-        self.core.deadline()
-    }
-
-    fn advance(&mut self, events: &Events) {
-        self.core.advance(events);
-    }
-
-    fn flush(&mut self) {
-        self.core.pump();
-    }
-
-    fn drain_news(&mut self, mut wake: impl FnMut(Interest)) {
-        for id in self.core.node.drain_ended() {
-            wake(Interest::Request(id));
+    /// Counts a new `Group`.
+    pub(crate) fn add_handle(&self) -> Result<()> {
+        let mut locked = self.lock()?;
+        if locked.0.is_closed() || locked.node.is_leaving() {
+            return Err(Error::invalid("the group is closed"));
         }
-        if std::mem::take(&mut self.core.services.has_news) {
-            wake(Interest::Other);
-        }
+        locked.handles += 1;
+        Ok(())
     }
 
-    fn close(&mut self) {
-        self.core.close();
-        // The sinks are the application's code, and the root's thread may be waiting for our lock.
-        let owned = (self.core.close_services(), self.root.take());
-        log::after_unlock(move || drop(owned));
+    /// Tells whoever can be told of `error`, closes everything, and returns it with our advice.
+    pub(crate) fn join_failed(&self, error: Error) -> Error {
+        let Ok(mut locked) = self.lock() else { return error };
+        match error.cause {
+            Cause::Cancelled => locked.node.abort(GroupId::WORLD, "it cancelled the join"),
+            _ => locked.node.fail_with_own(GroupId::WORLD, error.clone()),
+        }
+        let error = locked.rendezvous.advise(error, locked.journal.findings());
+        // The join's own error says all that the caller needs.
+        let _ = self.leave(locked, GroupId::WORLD);
+        error
+    }
+
+    /// Closes one `Group`. The last one leaves the job.
+    pub(crate) fn close(&self, group: GroupId) -> Result<()> {
+        let mut locked = self.lock()?;
+        locked.services.drop_alarm(group);
+        locked.handles -= 1;
+        if locked.handles == 0 {
+            return self.leave(locked, group);
+        }
+        let close = locked.node.close(group);
+        locked.wait_for_close(close)
+    }
+
+    fn leave(&self, mut locked: Locked, last_group: GroupId) -> Result<()> {
+        locked.flush();
+        let failure = locked.node.failure(last_group).cloned();
+        let root = match locked.root.take() {
+            None if locked.node.has_relays() => RootThread::find(locked.rendezvous.key()),
+            root => root,
+        };
+        let leave = locked.node.leave();
+        let result = locked.wait_for_close(leave);
+        if locked.0.check_breakdown().is_ok() {
+            locked.flush();
+            locked.0.close();
+        }
+        let rank = locked.rendezvous.rank;
+        drop(locked);
+        if let Some(root) = root {
+            root.outlast_owner(rank, failure.as_ref(), self.settings.cancel());
+        }
+        result
     }
 }
 
@@ -158,15 +184,18 @@ impl Locked<'_> {
         id: RequestId,
         patience: Patience,
     ) -> Result<Option<Result<Outcome>>> {
-        let blocks = matches!(patience, Patience::Full | Patience::Until(_));
+        let (until, blocks) = match patience {
+            Patience::Full => (None, true),
+            Patience::Until(until) => (Some(until), true),
+            Patience::None | Patience::Last => (Some(self.now()), false),
+        };
         if blocks {
             self.node.set_blocking(id, true);
         } else {
             self.node.note_poll(id);
         }
-        let result =
-            self.wait_as(Interest::Request(id), patience, |core| core.node.poll_request(id));
-        if blocks && !matches!(result, Ok(Some(_))) && self.state.check_breakdown().is_ok() {
+        let result = self.0.wait(id, until, |core| core.node.poll_request(id));
+        if blocks && !matches!(result, Ok(Some(_))) && self.0.check_breakdown().is_ok() {
             self.node.set_blocking(id, false);
         }
         result
@@ -178,32 +207,19 @@ impl Locked<'_> {
         let is_over = may_wait
             && (self.node.try_abandon(id).is_ok()
                 || matches!(self.wait_for(id, Patience::Full), Ok(Some(_))));
-        if !is_over && self.state.check_breakdown().is_ok() {
+        if !is_over && self.0.check_breakdown().is_ok() {
             self.node.abandon(id);
         }
     }
 
-    /// Drives the sockets, or parks while another thread does, until `ready` gives something.
-    pub(crate) fn wait<T>(
-        &mut self,
-        patience: Patience,
-        ready: impl FnMut(&mut Core) -> Option<T>,
-    ) -> Result<Option<T>> {
-        self.wait_as(Interest::Other, patience, ready)
-    }
-
-    fn wait_as<T>(
-        &mut self,
-        interest: Interest,
-        patience: Patience,
-        mut ready: impl FnMut(&mut Core) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let until = match patience {
-            Patience::Full => None,
-            Patience::Until(until) => Some(until),
-            Patience::None | Patience::Last => Some(self.now),
-        };
-        self.state.wait(interest, until, |state| ready(&mut state.core))
+    fn wait_for_close(&mut self, id: RequestId) -> Result<()> {
+        let result = self.wait_for(id, Patience::Full).or_else(|reason| {
+            self.0.check_breakdown()?;
+            // Peers would take a rank that goes with no goodbye for one that has crashed.
+            self.node.hurry(id, reason);
+            self.0.wait_uncancelled(id, None, |core| core.node.poll_request(id))
+        });
+        result?.transpose().map(drop)
     }
 }
 
@@ -211,12 +227,25 @@ impl Deref for Locked<'_> {
     type Target = Core;
 
     fn deref(&self) -> &Core {
-        &self.state.core
+        &self.0
     }
 }
 
 impl DerefMut for Locked<'_> {
     fn deref_mut(&mut self) -> &mut Core {
-        &mut self.state.core
+        &mut self.0
+    }
+}
+
+fn hear_from_root(engine: &Weak<Engine>, news: RootNews) {
+    if let Some(Ok(mut locked)) = engine.upgrade().as_deref().map(Engine::lock) {
+        match news {
+            RootNews::Verdict(verdict) if locked.node.is_joining() => {
+                locked.node.fail(GroupId::WORLD, verdict)
+            }
+            RootNews::Verdict(finding) | RootNews::Finding(finding) => {
+                locked.node.handle_report(Report::Finding(finding))
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rankwire_proto::group::{GroupId, Matchmaker, PeerId};
+use rankwire_proto::group::{PeerId, RequestId};
 use rankwire_proto::{Cause, Error, Result, SocketType};
 use rankwire_proxy::{Alarm, Connector};
 use rankwire_socket::{Connection, Deadline};
@@ -28,10 +28,9 @@ pub struct Link {
 }
 
 /// A dial in flight, which is dropped with this.
-pub(crate) struct Ticket {
+pub(crate) struct Dial {
     engine: Arc<Engine>,
-    group: GroupId,
-    number: Option<usize>,
+    request: Option<RequestId>,
 }
 
 impl Group {
@@ -41,15 +40,16 @@ impl Group {
     }
 
     /// Opens a new connection to `rank`, which takes it in [`accept_with`](Self::accept_with). On
-    /// one host it is a Unix socket. A dial that fails is diagnosed with that rank's help.
+    /// one host it is a Unix socket. If that rank cannot be dialled, the group carries the bytes, and the
+    /// connection [is relayed](Connection::is_relayed).
     pub fn connect(&self, rank: u32, socket_type: SocketType) -> Result<Connection> {
         self.iconnect(rank, socket_type)?.wait()
     }
 
     /// Starts [`connect`](Self::connect).
     pub fn iconnect(&self, rank: u32, socket_type: SocketType) -> Result<Request<Connection>> {
-        let mut ticket = self.dial(rank, socket_type)?;
-        let dial = Request::new(move |patience| ticket.advance(patience));
+        let mut dial = self.dial(rank, socket_type)?;
+        let dial = Request::new(move |patience| dial.advance(patience));
         Ok(dial.map(|mut connection| connection.flush().map(|_| connection)))
     }
 
@@ -63,62 +63,61 @@ impl Group {
         sink: impl FnMut(Connection, u32) + Send + 'static,
     ) -> Result<()> {
         let mut sink = Some(Box::new(sink) as _);
-        self.open()?.lock()?.swap_sink(socket_type, &mut sink)
+        self.open()?.lock()?.services.swap_sink(socket_type, &mut sink)
     }
 
     /// Drops the sink of `socket_type`. Later connections wait for the next one.
     pub fn stop_accepting(&self, socket_type: SocketType) -> Result<()> {
         let mut displaced = None;
-        self.engine.lock()?.swap_sink(socket_type, &mut displaced)
+        self.engine.lock()?.services.swap_sink(socket_type, &mut displaced)
     }
 
-    pub(crate) fn dial(&self, rank: u32, socket_type: SocketType) -> Result<Ticket> {
-        self.check()?;
-        let number = self.engine.lock()?.connect(self.world_rank(rank)?, socket_type)?;
-        Ok(Ticket { engine: self.engine.clone(), group: self.id, number: Some(number) })
+    pub(crate) fn dial(&self, rank: u32, socket_type: SocketType) -> Result<Dial> {
+        let request = self.open()?.lock()?.node.connect(self.id, rank, socket_type)?;
+        Ok(Dial { engine: self.engine.clone(), request: Some(request) })
     }
 
     pub(crate) fn alarm(&self) -> Result<Alarm> {
-        Ok(self.open()?.lock()?.alarm(self.id))
+        let core = &mut *self.open()?.lock()?;
+        Ok(core.services.alarm(self.id, core.node.failure(self.id)))
     }
 
     pub(crate) fn next_private_type(&self) -> Result<SocketType> {
-        Ok(self.open()?.lock()?.next_private_type(self.id))
+        Ok(self.open()?.lock()?.services.next_private_type(self.id))
     }
 }
 
-impl Ticket {
+impl Dial {
     fn advance(&mut self, patience: Patience) -> Result<Option<Connection>> {
-        let number = self.number.ok_or_else(|| Error::invalid("this dial is over"))?;
+        let request = self.request.ok_or_else(|| Error::invalid("this dial is over"))?;
         let mut locked = self.engine.lock()?;
-        locked.set_awaited(number, true);
-        let result = locked.wait(patience, |core| match core.take_connection(number) {
-            Some(result) => self.number.take().map(|_| result),
-            None => core.node.failure(self.group).cloned().map(Err),
-        });
-        self.number.into_iter().for_each(|number| locked.set_awaited(number, false));
-        result?.transpose()
+        let Some(result) = locked.wait_for(request, patience)? else { return Ok(None) };
+        self.request = None;
+        let ticket = result?.ticket.expect("a dial that succeeds has a ticket");
+        let connection = locked.services.take_dialled(ticket);
+        locked.node.close_ticket(ticket);
+        connection.unwrap_or_else(|| Err(Error::invalid("the group is closed"))).map(Some)
     }
 }
 
-impl Connector for Ticket {
+impl Connector for Dial {
     fn progress(&mut self, deadline: &Deadline) -> Result<Option<Connection>> {
         self.advance(deadline.instant().map_or(Patience::Full, Patience::Until))
     }
 
     fn diagnosis(&self) -> Error {
         let diagnosis =
-            self.number.and_then(|number| self.engine.lock().ok()?.ticket_diagnosis(number));
+            self.request.and_then(|id| self.engine.lock().ok()?.node.connect_diagnosis(id));
         diagnosis.unwrap_or_else(|| Error::new(Cause::NoAnswer, "the dial did not end in time"))
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Dial {
     fn drop(&mut self) {
-        if let Some((number, Ok(mut locked))) =
-            self.number.map(|number| (number, self.engine.lock()))
+        if let Some(request) = self.request
+            && let Ok(mut locked) = self.engine.lock()
         {
-            locked.drop_ticket(number);
+            locked.abandon(request, false);
         }
     }
 }
@@ -127,7 +126,7 @@ impl Link {
     pub(crate) fn of(connection: &Connection) -> Self {
         Self {
             peer: Some(PeerId::from(connection.peer_id()).rank)
-                .filter(|&rank| rank != Matchmaker::NO_RANK),
+                .filter(|&rank| rank != PeerId::ROOT.rank),
             addresses: connection.local_addr().zip(connection.peer_addr()),
             interface: connection.peer_addr().and_then(|_| connection.interface()),
             encrypted: connection.is_encrypted(),

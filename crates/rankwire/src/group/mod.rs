@@ -144,7 +144,7 @@ impl Group {
             false => {
                 // In a forked child the lock may be held by a thread that is not there.
                 drop(self.proxies.try_lock().as_deref_mut().map(std::mem::take));
-                self.engine.close(self.id, &self.members)
+                self.engine.close(self.id)
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use rankwire_proto::error::Party;
 use rankwire_proto::judge::{LinkHealth, LinkSample, LinkWatch};
 use rankwire_proto::{Error, Result};
 
@@ -28,25 +29,15 @@ impl Connection {
         let fresh = || Box::new(Watch { epoch: now, state: LinkWatch::default() });
         let mut watch = self.watch.take().unwrap_or_else(fresh);
         let (now, waited) = (now - watch.epoch, now - waiting_since);
-        let health =
-            watch.state.observe(sample, now, waited, self.link_timeout, || self.peer_party());
+        let health = watch.state.observe(sample, now, waited, self.link_timeout, || self.ends());
         self.watch = Some(watch);
-        health.map_err(|error| error.with_local(self.local_party()))
+        health
     }
 
     /// What the last [`check_link`](Self::check_link) found wrong, though it may yet heal.
     pub fn link_trouble(&self, now: Instant) -> Option<Error> {
         let watch = self.watch.as_ref()?;
-        let trouble = watch.state.trouble(now - watch.epoch, || self.peer_party())?;
-        Some(trouble.with_local(self.local_party()))
-    }
-
-    /// Tells the next [`check_link`](Self::check_link) that the peer answers on another connection.
-    #[doc(hidden)]
-    pub fn note_peer_heard(&mut self) {
-        if let Some(watch) = &mut self.watch {
-            watch.state.note_heard();
-        }
+        watch.state.trouble(now - watch.epoch, || self.ends())
     }
 
     /// Roughly how many written bytes the peer has not got: over TCP those that its kernel has not
@@ -56,7 +47,15 @@ impl Connection {
         unacknowledged_bytes(self.as_fd()) + u64::from(self.has_unsent())
     }
 
-    fn sample(&self) -> Option<LinkSample> {
+    /// Our end and the peer's, for an error.
+    #[doc(hidden)]
+    pub fn ends(&self) -> (Party, Party) {
+        (self.local_party(), self.peer_party())
+    }
+
+    /// What `TCP_INFO` shows, for a caller that follows the link itself.
+    #[doc(hidden)]
+    pub fn sample(&self) -> Option<LinkSample> {
         let info = self.peer_addr.and_then(|_| tcp_info(self.as_fd()))?;
         let queued = if info.unacked > 0 { unacknowledged_bytes(self.as_fd()) } else { 0 };
         let heard_ms = info.last_ack_recv_ms.min(info.last_data_recv_ms);

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rankwire_proto::error::Party;
 use rankwire_proto::handshake::{Caller, Message};
 use rankwire_proto::{Error, Result, SocketType};
-use socket2::{SockRef, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 pub use self::bytes::Received;
 use self::link::Watch;
@@ -50,6 +50,7 @@ pub struct Connection {
     /// The end of the stream has been announced, so no further event will come for it.
     closing: bool,
     same_user: Option<bool>,
+    is_relayed: bool,
     link_timeout: Duration,
     watch: Option<Box<Watch>>,
 }
@@ -82,6 +83,7 @@ impl Connection {
             writable: true,
             closing: false,
             same_user: None,
+            is_relayed: false,
             link_timeout: tuning.link_timeout,
             watch: None,
         }
@@ -116,6 +118,34 @@ impl Connection {
         let adopted = tuned.and(socket.set_cloexec(true)).and_then(|()| Fd::adopt(fd));
         let fd = adopted.map_err(|error| os_error("adopt a socket", error))?;
         Ok(Self::new(Stream::new(fd), Caller { id: 0, socket_type }, peer_addr, tuning))
+    }
+
+    /// Two ends of a Unix socket, which stand for a connection to `peer_id` on another host. The
+    /// caller carries the bytes of the first there and back. No descriptor passes.
+    #[doc(hidden)]
+    pub fn relayed_pair(
+        peer_id: u64,
+        socket_type: SocketType,
+        tuning: &Tuning,
+    ) -> Result<[Self; 2]> {
+        let end = |fd| {
+            let peer = Caller { id: peer_id, socket_type };
+            Self {
+                same_user: Some(false),
+                is_relayed: true,
+                ..Self::new(Stream::new(fd), peer, None, tuning)
+            }
+        };
+        let pair = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)
+            .and_then(|(ours, theirs)| Ok([Fd::adopt(ours.into())?, Fd::adopt(theirs.into())?]));
+        Ok(pair.map_err(|error| os_error("open a relayed connection", error))?.map(end))
+    }
+
+    /// Closes it and drops what it has not sent, so that the peer learns of the end at once.
+    #[doc(hidden)]
+    pub fn reset(self) {
+        // If this fails, it is an ordinary close.
+        let _ = self.stream.socket().set_linger(Some(Duration::ZERO));
     }
 
     /// Gives up the descriptor, unless the connection is encrypted.
@@ -209,6 +239,12 @@ impl Connection {
         self.peer_addr.is_none()
     }
 
+    /// Whether a group carries it to a rank that cannot be dialled. It is then a Unix socket whose
+    /// peer is on another host, and it ends when either rank leaves the job.
+    pub fn is_relayed(&self) -> bool {
+        self.is_relayed
+    }
+
     /// The other end's TCP address.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         self.peer_addr
@@ -230,7 +266,7 @@ impl Connection {
 
     /// The process at the other end of a Unix socket. It costs a system call.
     pub fn peer_process(&self) -> Option<PeerProcess> {
-        self.is_unix().then(|| self.stream.peer_process())?
+        (self.is_unix() && !self.is_relayed).then(|| self.stream.peer_process())?
     }
 
     /// This end, for an error.

@@ -271,6 +271,9 @@ fn connect(target: &Target, options: &DialOptions) -> io::Result<Stream> {
     options.tuning.apply(&socket)?;
     // The source port that we draw may be the very port that a root is about to listen on.
     socket.set_reuse_address(true)?;
+    if let Some(bytes) = target.segments {
+        socket.set_tcp_mss(bytes.into())?;
+    }
     if address.is_ipv6() {
         setsockopt(&stream, sockopt::Ipv6RecvErr, &true)?;
     }

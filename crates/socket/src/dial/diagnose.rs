@@ -26,6 +26,7 @@ impl Dial {
             elapsed: now - self.started,
             paths: self.shown().map(|(index, _)| self.path_evidence(index)).collect(),
             listener: None,
+            is_listed: false,
         }
     }
 

@@ -3,24 +3,14 @@
 use std::time::{Duration, Instant};
 
 use rankwire_proto::judge::{Outcome, PathEvidence};
+use rankwire_proto::retry;
 
 use super::target::Target;
 use crate::Retry;
 use crate::random::jittered;
 
-/// A SYN that is unanswered for this long is raced by a fresh socket. The kernel would wait 1 s.
-const FIRST_RACE: Duration = Duration::from_millis(50);
 /// A socket that has connected is left alone for this long: its listener is probably just busy.
 pub(super) const REPLY_PATIENCE: Duration = Duration::from_secs(10);
-const MIN_BACKOFF: Duration = Duration::from_millis(1);
-/// After a handshake that failed, since that costs someone else's listener work and log lines.
-const MIN_HANDSHAKE_BACKOFF: Duration = Duration::from_millis(10);
-const MIN_LOOKUP_BACKOFF: Duration = Duration::from_millis(200);
-/// A name that has resolved seldom changes, and a whole cluster shares its DNS server.
-const MAX_REFRESH: Duration = Duration::from_secs(10);
-const MAX_BACKOFF: Duration = Duration::from_secs(1);
-/// A reset costs next to nothing, and a root whose join fails at once stays for only half a second.
-const MAX_REFUSED_BACKOFF: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(super) struct Path {
@@ -68,20 +58,13 @@ impl Path {
     }
 
     pub(super) fn schedule_race(&mut self, now: Instant) {
-        self.due = Some(now + jittered((self.age(now) / 2).clamp(FIRST_RACE, MAX_BACKOFF)));
+        self.due = Some(now + jittered(retry::after_silence(self.age(now))));
     }
 
-    /// The delay grows with the wait so far, so a listener that comes late is found soon after.
     pub(super) fn schedule_retry(&mut self, outcome: Option<&Outcome>, retry: Retry, now: Instant) {
-        let least = match outcome {
-            _ if self.is_name() => MIN_LOOKUP_BACKOFF,
-            Some(Outcome::Local(_) | Outcome::Failed { .. } | Outcome::SelfConnect) => MIN_BACKOFF,
-            _ => MIN_HANDSHAKE_BACKOFF,
-        };
-        let most = match outcome {
-            _ if self.has_resolved => MAX_REFRESH,
-            Some(Outcome::Failed { errno: libc::ECONNREFUSED, icmp: None }) => MAX_REFUSED_BACKOFF,
-            _ => MAX_BACKOFF,
+        let delay = match self.is_name() {
+            true => retry::after_lookup(self.age(now), self.has_resolved),
+            false => retry::after_failure(self.age(now), outcome),
         };
         // A Unix socket's full queue is its form of silence, and no failure.
         let is_failure = outcome != Some(&Outcome::Local(libc::EAGAIN));
@@ -92,7 +75,7 @@ impl Path {
                 let wait = (self.failures <= count).then(|| sleep.saturating_mul(self.failures));
                 wait.and_then(|wait| now.checked_add(wait))
             }
-            _ => Some(now + jittered((self.age(now) / 4).clamp(least, most))),
+            _ => Some(now + jittered(delay)),
         };
         self.given_up = self.due.is_none();
     }

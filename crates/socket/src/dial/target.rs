@@ -13,6 +13,7 @@ pub struct Target {
     pub(super) address: Address,
     pub(super) device: Option<String>,
     pub(super) source: Option<IpAddr>,
+    pub(super) segments: Option<u16>,
     /// Of a name's addresses, only those of IPv6 (true) or of IPv4 (false).
     only_ipv6: Option<bool>,
     /// It starts together with the target before it.
@@ -76,6 +77,12 @@ impl Target {
         Self { only_ipv6: Some(ipv6), ..self }
     }
 
+    /// Keeps TCP segments to `bytes` in both directions, for a path that drops large packets.
+    #[must_use]
+    pub fn with_segments(self, bytes: Option<u16>) -> Self {
+        Self { segments: bytes, ..self }
+    }
+
     /// Starts together with the target before it, instead of giving that one a head start.
     #[must_use]
     pub fn abreast(self) -> Self {
@@ -87,6 +94,7 @@ impl Target {
             address,
             device: None,
             source: None,
+            segments: None,
             only_ipv6: None,
             starts_with_previous: false,
             is_known_to_answer: false,

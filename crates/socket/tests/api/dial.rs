@@ -146,7 +146,7 @@ fn both_ends_name_another_wire_version() {
     assert_says(&listener.accept(&within(50)).unwrap_err(), Cause::WrongVersion, "version 99");
     let mut reply = [0; 6];
     newer.read_exact(&mut reply).unwrap();
-    assert_eq!(&reply, b"RKW!\x02\0");
+    assert_eq!(&reply, b"RKW!\x03\0");
 }
 
 #[test]

@@ -8,13 +8,11 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Running, Stage};
-use crate::group::request::Work;
-use crate::group::wire::{Header, Kind, Payload, Violation};
-use crate::group::{GroupId, Node, RequestId, Set};
+use crate::group::wire::{Payload, Violation};
 
 pub(super) struct Exchange {
-    unheard: Set<u32>,
+    /// Sorted.
+    unheard: Vec<u32>,
     /// The neighbour that has our share, and so needs no result.
     shared_with: Option<u32>,
     /// The parts of the buffer that our side has given, until they are shared.
@@ -23,9 +21,31 @@ pub(super) struct Exchange {
     result: Option<Bytes>,
 }
 
+/// What an exchange has to send next.
+#[derive(Debug, PartialEq)]
+pub(super) enum Turn {
+    Wait,
+    Share(u32, Bytes),
+    /// The buffer is whole, and goes to every neighbour but this one.
+    Result {
+        except: Option<u32>,
+        bytes: Option<Bytes>,
+    },
+}
+
+pub(super) const MISFIT: Violation = Violation("a frame that does not fit the call");
+
 impl Exchange {
-    pub(super) fn unheard(&self) -> impl Iterator<Item = u32> + '_ {
-        self.unheard.iter().copied()
+    /// `own` is this rank's part of the buffer.
+    pub(super) fn new(neighbours: &[u32], own: Range<usize>) -> Self {
+        let mut unheard = neighbours.to_vec();
+        unheard.sort_unstable();
+        let runs = if own.is_empty() { Vec::new() } else { vec![own] };
+        Self { unheard, shared_with: None, runs, result: None }
+    }
+
+    pub(super) fn unheard(&self) -> &[u32] {
+        &self.unheard
     }
 
     pub(super) fn has_shared(&self) -> bool {
@@ -33,6 +53,50 @@ impl Exchange {
     }
 
     /// A share is runs of the buffer, each behind its offset and length.
+    pub(super) fn take_share(
+        &mut self,
+        from: u32,
+        mut share: &[u8],
+        data: &mut [u8],
+    ) -> Result<(), Violation> {
+        self.hear(from)?;
+        while !share.is_empty() {
+            let run = place_run(&mut share, data).ok_or(Violation("a malformed share"))?;
+            self.runs.push(run);
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_result(
+        &mut self,
+        from: u32,
+        result: Payload,
+        data: &mut [u8],
+    ) -> Result<(), Violation> {
+        if self.shared_with != Some(from) {
+            return Err(MISFIT);
+        }
+        self.hear(from)?;
+        self.result = place_result(result, data)?;
+        Ok(())
+    }
+
+    pub(super) fn next_turn(&mut self, data: &[u8]) -> Turn {
+        match self.unheard[..] {
+            [] => Turn::Result { except: self.shared_with, bytes: self.result.take() },
+            [last] if self.shared_with.is_none() => {
+                self.shared_with = Some(last);
+                Turn::Share(last, self.encode_share(data).into())
+            }
+            _ => Turn::Wait,
+        }
+    }
+
+    fn hear(&mut self, from: u32) -> Result<(), Violation> {
+        self.unheard.remove(self.unheard.binary_search(&from).or(Err(MISFIT))?);
+        Ok(())
+    }
+
     fn encode_share(&mut self, data: &[u8]) -> Vec<u8> {
         self.runs.sort_unstable_by_key(|run| run.start);
         self.runs.dedup_by(|next, run| {
@@ -48,138 +112,45 @@ impl Exchange {
         }
         share
     }
-
-    fn place_share(&mut self, mut share: &[u8], data: &mut [u8]) -> Option<()> {
-        while !share.is_empty() {
-            let (start, rest) = share.split_first_chunk()?;
-            let (len, rest) = rest.split_first_chunk()?;
-            let (start, len) =
-                (u32::from_le_bytes(*start) as usize, u32::from_le_bytes(*len) as usize);
-            let (bytes, rest) = rest.split_at_checked(len).filter(|_| len > 0)?;
-            data.get_mut(start..start + len)?.copy_from_slice(bytes);
-            self.runs.push(start..start + len);
-            share = rest;
-        }
-        Some(())
-    }
 }
 
-impl Running {
-    /// How much of the buffer rides the tree: all of it, or none.
-    fn carried(&self) -> usize {
-        if self.transfer.is_some() { 0 } else { self.layout.total() }
+/// Copies a whole result into `data`. Returns it if it can be passed on with no copy.
+pub(super) fn place_result(result: Payload, data: &mut [u8]) -> Result<Option<Bytes>, Violation> {
+    if result.len() != data.len() {
+        return Err(MISFIT);
     }
-
-    pub(super) fn header(&self, kind: Kind, group: GroupId) -> Header {
-        Header::new(kind, group, self.number).with_call(self.call)
-    }
+    data.copy_from_slice(&result);
+    Ok(if let Payload::Shared(bytes) = result { Some(bytes) } else { None })
 }
 
-impl Node {
-    pub(super) fn begin_on_tree(&mut self, id: RequestId) {
-        let group = self.requests[id].group;
-        if !self.running(id).floods {
-            let unheard = self.calls(group).neighbour_set.clone();
-            let running = self.running(id);
-            let own = running.layout.block(running.members.rank());
-            let runs =
-                Vec::from_iter(Some(own).filter(|own| !own.is_empty() && running.carried() > 0));
-            running.stage =
-                Stage::Exchange(Exchange { unheard, shared_with: None, runs, result: None });
-            return;
-        }
-        let running = self.running(id);
-        match running.members.toward(running.call.root) {
-            Some(upstream) => running.stage = Stage::Flood(upstream),
-            None => self.pass_result(id, None, None),
-        }
-    }
+fn place_run(share: &mut &[u8], data: &mut [u8]) -> Option<Range<usize>> {
+    let mut number = || Some(u32::from_le_bytes(share.split_off(..4)?.try_into().ok()?) as usize);
+    let (start, len) = (number()?, number().filter(|&len| len > 0)?);
+    data.get_mut(start..start + len)?.copy_from_slice(share.split_off(..len)?);
+    Some(start..start + len)
+}
 
-    /// Takes in a neighbour's frame for the running call.
-    pub(super) fn place_frame(
-        &mut self,
-        id: RequestId,
-        from: u32,
-        header: Header,
-        payload: Payload,
-    ) -> Result<(), Violation> {
-        let request = &mut self.requests[id];
-        let (group, Work::Collective(running)) = (request.group, &mut request.work) else {
-            return Ok(());
-        };
-        if header.call() != running.call {
-            self.mismatch(group, header.number(), from, header.call());
-            return Ok(());
-        }
-        let data = &mut request.memory.buffer.bytes_mut()[..running.carried()];
-        let is_result = header.kind == Kind::Result;
-        let expected = match &mut running.stage {
-            Stage::Flood(upstream) => is_result && *upstream == from,
-            Stage::Exchange(exchange) => {
-                exchange.unheard.remove(&from) && (!is_result || exchange.shared_with == Some(from))
-            }
-            _ => false,
-        };
-        if !expected || (is_result && payload.len() != data.len()) {
-            return Err(Violation("a frame that does not fit the call"));
-        }
-        if is_result {
-            data.copy_from_slice(&payload);
-        }
-        let owned = match &payload {
-            Payload::Shared(bytes) => Some(bytes.clone()),
-            Payload::Borrowed(_) => None,
-        };
-        match &mut running.stage {
-            Stage::Exchange(exchange) if is_result => exchange.result = owned,
-            Stage::Exchange(exchange) => {
-                exchange.place_share(&payload, data).ok_or(Violation("a malformed share"))?;
-            }
-            _ => self.pass_result(id, Some(from), owned),
-        }
-        Ok(())
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    pub(super) fn advance_exchange(&mut self, id: RequestId) {
-        let request = &mut self.requests[id];
-        let Work::Collective(running) = &mut request.work else { return };
-        let header = running.header(Kind::Share, request.group);
-        let Stage::Exchange(exchange) = &mut running.stage else { return };
-        if exchange.unheard.is_empty() {
-            let (shared_with, result) = (exchange.shared_with, exchange.result.take());
-            self.pass_result(id, shared_with, result);
-        } else if exchange.unheard.len() == 1 && exchange.shared_with.is_none() {
-            let last = exchange.unheard().next();
-            exchange.shared_with = last;
-            let share = exchange.encode_share(request.memory.buffer.bytes());
-            if let Some(link) = last.and_then(|last| self.data_link_to(last)) {
-                link.outbox.push_shared(header, &share.into());
-            }
-        }
-    }
-
-    /// Sends the result to every neighbour but one, which ends the call's time on the tree.
-    fn pass_result(&mut self, id: RequestId, except: Option<u32>, mut result: Option<Bytes>) {
-        let group = self.requests[id].group;
-        let running = self.running(id);
-        let (header, len, floods) =
-            (running.header(Kind::Result, group), running.carried(), running.floods);
-        for index in 0..self.calls(group).neighbours.len() {
-            let neighbour = self.calls(group).neighbours[index];
-            if Some(neighbour) == except {
-                continue;
-            }
-            // In an exchange, we have heard from each of them.
-            if floods && self.fail_if_left(id, neighbour) {
-                return;
-            }
-            let data = &self.requests[id].memory.buffer.bytes()[..len];
-            let result = result.get_or_insert_with(|| Bytes::copy_from_slice(data));
-            if let Some(link) = self.data_link_to(neighbour) {
-                link.outbox.push_shared(header, result);
-            }
-        }
-        self.running(id).stage = Stage::Transfer;
-        self.advance_transfer(id);
+    #[test]
+    fn the_halves_meet_at_the_last_rank_to_arrive() {
+        let mut data = [*b"a..", *b".b.", *b"..c"];
+        let [mut first, mut middle, mut last] = [(&[1][..], 0..1), (&[0, 2], 1..2), (&[1], 2..3)]
+            .map(|(next, own)| Exchange::new(next, own));
+        assert_eq!(middle.next_turn(&data[1]), Turn::Wait);
+        let Turn::Share(1, share) = first.next_turn(&data[0]) else {
+            panic!("a leaf shares at once")
+        };
+        middle.take_share(0, &share, &mut data[1]).unwrap();
+        assert!(middle.take_share(0, &share, &mut data[1]).is_err(), "it has heard from that one");
+        let Turn::Share(2, share) = middle.next_turn(&data[1]) else { panic!("one is left") };
+        assert_eq!(share.len(), 8 + 2, "runs that touch are merged");
+        last.take_share(1, &share, &mut data[2]).unwrap();
+        assert_eq!(
+            (last.next_turn(&data[2]), &data[2]),
+            (Turn::Result { except: None, bytes: None }, b"abc")
+        );
     }
 }

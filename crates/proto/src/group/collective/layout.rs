@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::Collective;
-use crate::group::limits::MAX_MESSAGE;
-use crate::group::subgroup::digest;
+use crate::Result;
+use crate::group::fault::Misuse;
+use crate::group::ids::digest;
+use crate::group::limits::{Limit, MAX_MESSAGE};
 use crate::group::wire::{Call, CallKind};
-use crate::{Cause, Error, Result};
 
 /// Which part of the buffer each rank gives.
 pub(super) enum Layout {
@@ -25,22 +26,24 @@ pub(super) enum Layout {
 /// Checks a call's arguments against a buffer of `len` bytes and a group of `size` ranks.
 pub(super) fn describe(collective: Collective, len: usize, size: u32) -> Result<(Call, Layout)> {
     if len as u64 > MAX_MESSAGE {
-        let summary = format!("a buffer of {len} bytes is over the limit of {MAX_MESSAGE}");
-        return Err(Error::new(Cause::LimitExceeded, summary));
+        return Err(Limit::Collective(len).into());
     }
     let even = |kind| {
-        let (block, size) = (len / size as usize, size as usize);
-        if block * size != len {
-            return Err(Error::invalid(format!("{len} bytes are not {size} equal blocks")));
+        let block = len / size as usize;
+        if block * size as usize != len {
+            return Err(Misuse::UnevenBlocks { len, size }.into());
         }
-        Ok((Call { kind, root: 0, size: block as u64 }, Layout::Even { block, size }))
+        Ok((
+            Call { kind, root: 0, size: block as u64 },
+            Layout::Even { block, size: size as usize },
+        ))
     };
     match collective {
         Collective::Barrier => Ok((Call::default(), Layout::Even { block: 0, size: 0 })),
         Collective::Allgather => even(CallKind::Allgather),
         Collective::Alltoall => even(CallKind::Alltoall),
         Collective::Broadcast(root) if root >= size => {
-            Err(Error::invalid(format!("there is no root {root} among {size} ranks")))
+            Err(Misuse::NoSuchRoot { root, size }.into())
         }
         Collective::Broadcast(root) => {
             let call = Call { kind: CallKind::Broadcast, root, size: len as u64 };
@@ -48,19 +51,15 @@ pub(super) fn describe(collective: Collective, len: usize, size: u32) -> Result<
         }
         Collective::AllgatherV(sizes) => {
             if sizes.len() != size as usize {
-                let summary = format!("{} sizes do not fit {size} ranks", sizes.len());
-                return Err(Error::invalid(summary));
+                return Err(Misuse::SizeCount { count: sizes.len(), size }.into());
             }
-            let mut starts = vec![0usize];
-            sizes
-                .iter()
-                .for_each(|&size| starts.push(starts[starts.len() - 1].saturating_add(size)));
-            let (count, total) = (sizes.len(), starts[sizes.len()]);
+            let (mut starts, mut total) = (vec![0], 0usize);
+            for &size in sizes {
+                total = total.saturating_add(size);
+                starts.push(total);
+            }
             if total != len {
-                return Err(Error::invalid(format!(
-                    "{count} sizes that add up to {total} bytes do not fit {size} ranks \
-                     and a buffer of {len} bytes"
-                )));
+                return Err(Misuse::SizeTotal { total, len, size }.into());
             }
             let size = digest(sizes.iter().map(|&size| size as u64));
             Ok((Call { kind: CallKind::AllgatherV, root: 0, size }, Layout::Uneven(starts)))

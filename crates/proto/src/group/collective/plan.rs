@@ -6,15 +6,15 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::Layout;
-use crate::group::Map;
+use super::layout::Layout;
 use crate::group::buffer::Spans;
+use crate::group::directory::Hosts;
+use crate::group::ids::Map;
 use crate::group::limits::CHUNK;
-use crate::group::members::Hosts;
 
 /// What one rank does. Peers are ranks of the group.
 #[derive(Default)]
-pub(in crate::group) struct Plan {
+pub(super) struct Plan {
     pub steps: VecDeque<Step>,
     /// Where the bytes from each peer go, in the order that it sends them.
     pub incoming: Map<u32, Spans>,
@@ -22,7 +22,7 @@ pub(in crate::group) struct Plan {
     pub scratch: usize,
 }
 
-pub(in crate::group) enum Step {
+pub(super) enum Step {
     Send(u32, Spans),
     /// Waits until this many bytes in all have come from the peer.
     Await(u32, usize),
@@ -64,7 +64,9 @@ pub(super) fn allgather(hosts: &Hosts, me: u32, layout: &Layout) -> Plan {
 
     let mut plan = Plan::default();
     let children = hubs.children(me);
-    children.iter().for_each(|&child| plan.receive(child, below(child)));
+    for &child in &children {
+        plan.receive(child, below(child));
+    }
     if let Some(parent) = hubs.parent(me) {
         plan.send(parent, below(me));
         plan.receive(parent, rest(me));
@@ -77,7 +79,9 @@ pub(super) fn allgather(hosts: &Hosts, me: u32, layout: &Layout) -> Plan {
             plan.receive(partner, half(hub ^ width));
         }
     }
-    children.iter().for_each(|&child| plan.send(child, rest(child)));
+    for &child in &children {
+        plan.send(child, rest(child));
+    }
     plan
 }
 
@@ -93,7 +97,9 @@ pub(super) fn broadcast(hosts: &Hosts, me: u32, root: u32, len: usize) -> Plan {
         if let Some(upstream) = upstream {
             plan.receive(upstream, chunk.clone().into());
         }
-        downstream.iter().for_each(|&rank| plan.send(rank, chunk.clone().into()));
+        for &rank in &downstream {
+            plan.send(rank, chunk.clone().into());
+        }
     }
     plan
 }
@@ -153,13 +159,17 @@ fn alltoall_slice(
         plan.receive(parent, rows.clone().into());
         let column =
             |i: usize| Spans::from(rows.start + i * row_len..rows.start + (i + 1) * row_len);
-        children.iter().enumerate().for_each(|(i, &child)| plan.send(child, column(i + 1)));
+        for (i, &child) in children.iter().enumerate() {
+            plan.send(child, column(i + 1));
+        }
         return plan.steps.push_back(Step::Copy(column(0), row));
     }
 
     // A row that a partner passed on holds only some cells, in the order of `hubs.ranks`.
     let mut slot = vec![0; size];
-    hubs.ranks(0, hubs.count).enumerate().for_each(|(i, rank)| slot[rank as usize] = i);
+    for (i, rank) in hubs.ranks(0, hubs.count).enumerate() {
+        slot[rank as usize] = i;
+    }
     let mut row_of: Vec<Option<(usize, Option<usize>)>> = vec![None; size];
     for (i, source) in hubs.behind(me).into_iter().enumerate() {
         row_of[source as usize] = Some((rows.start + i * row_len, None));
@@ -206,7 +216,9 @@ impl Plan {
 
     fn receive(&mut self, peer: u32, spans: Spans) {
         let incoming = self.incoming.entry(peer).or_default();
-        spans.ranges().for_each(|range| incoming.push(range));
+        for range in spans.ranges() {
+            incoming.push(range);
+        }
         self.steps.push_back(Step::Await(peer, incoming.len()));
     }
 }

@@ -1,25 +1,26 @@
 //! Runs the [`Plan`] of a large collective.
 
+use super::layout::Layout;
 use super::plan::{self, Plan, Step};
-use super::{Layout, Stage};
-use crate::group::buffer::{Memory, Spans};
+use crate::group::buffer::{BufferId, Spans};
+use crate::group::context::Context;
+use crate::group::directory::Members;
+use crate::group::ids::{Map, Set};
 use crate::group::limits::{CHUNK, SMALL_COLLECTIVE};
-use crate::group::link::{Flow, Source};
-use crate::group::request::Work;
-use crate::group::wire::{Call, CallKind, Header, Kind};
-use crate::group::{GroupId, Map, Members, Node, RequestId, Set};
+use crate::group::wire::{Call, CallKind, Header};
 use crate::{Result, memory};
 
 /// A plan lists places in the buffer, so it grows with it, at about this ratio for an alltoall.
 const BYTES_PER_PLAN_BYTE: usize = 64;
 
 /// A plan whose peers are world ranks, and how far it has come.
+#[derive(Default)]
 pub(super) struct Transfer {
     plan: Plan,
     received: Map<u32, usize>,
-    /// How many flows to each peer are not yet written.
+    /// How many of our flows each peer has yet to get.
     flows: Map<u32, usize>,
-    /// Every peer that the plan sends to.
+    /// Every peer that has been sent any.
     receivers: Set<u32>,
 }
 
@@ -47,23 +48,9 @@ impl Transfer {
                 *peer = members.world_rank(*peer);
             }
         }
-        let sends = plan.steps.iter().filter_map(|step| match step {
-            Step::Send(peer, _) => Some(*peer),
-            _ => None,
-        });
-        let receivers = sends.collect();
         let incoming = plan.incoming.into_iter();
         plan.incoming = incoming.map(|(peer, spans)| (members.world_rank(peer), spans)).collect();
-        Ok(Some(Box::new(Self {
-            plan,
-            received: Map::default(),
-            flows: Map::default(),
-            receivers,
-        })))
-    }
-
-    pub(super) fn receivers(&self) -> &Set<u32> {
-        &self.receivers
+        Ok(Some(Box::new(Self { plan, ..Self::default() })))
     }
 
     pub(super) fn scratch_len(&self) -> usize {
@@ -77,76 +64,52 @@ impl Transfer {
         };
         self.flows.keys().copied().filter(|&peer| Some(peer) != sender).chain(sender).collect()
     }
-}
 
-impl Node {
-    pub(super) fn advance_transfer(&mut self, id: RequestId) {
+    /// Where the next bytes from a peer go.
+    pub(super) fn incoming(&mut self, from: u32) -> Option<&mut Spans> {
+        self.plan.incoming.get_mut(&from)
+    }
+
+    pub(super) fn note_received(&mut self, from: u32, len: usize) {
+        *self.received.entry(from).or_default() += len;
+    }
+
+    pub(super) fn note_sent(&mut self, to: u32) {
+        match self.flows.get_mut(&to) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(self.flows.remove(&to)),
+        }
+    }
+
+    /// Takes the steps that can be taken. Returns whether none is left.
+    pub(super) fn advance(&mut self, cx: &mut Context, header: Header, buffer: BufferId) -> bool {
         loop {
-            let request = &mut self.requests[id];
-            let Work::Collective(running) = &mut request.work else { return };
-            let header = running.header(Kind::CallChunk, request.group);
-            let Stage::Transfer = running.stage else { return };
-            let Some(transfer) = &mut running.transfer else {
-                return running.stage = Stage::Finished;
-            };
-            match transfer.plan.steps.front() {
-                Some(Step::Await(peer, len)) if transfer.received.get(peer).unwrap_or(&0) < len => {
-                    return;
+            match self.plan.steps.front() {
+                Some(Step::Await(peer, len)) if self.received.get(peer).unwrap_or(&0) < len => {
+                    return false;
                 }
-                Some(Step::Flush) | None if !transfer.flows.is_empty() => return,
+                Some(Step::Flush) | None if !self.flows.is_empty() => return false,
                 _ => {}
             }
-            match transfer.plan.steps.pop_front() {
-                None => running.stage = Stage::Finished,
+            match self.plan.steps.pop_front() {
+                None => return true,
                 Some(Step::Await(..) | Step::Flush) => {}
-                Some(Step::Copy(from, to)) => request.memory.copy_across(from, to),
+                Some(Step::Copy(from, to)) => cx.memory(buffer).copy_across(from, to),
                 Some(Step::Send(peer, spans)) => {
-                    *transfer.flows.entry(peer).or_default() += 1;
-                    if let Some(link) = self.data_link_to(peer) {
-                        link.flows.push_back(Flow::new(header, Source::Collective(id), spans));
+                    *self.flows.entry(peer).or_default() += 1;
+                    self.receivers.insert(peer);
+                    if let Some(sender) = cx.sender(peer) {
+                        sender.push_flow(header, buffer, spans);
                     }
                 }
             }
         }
     }
 
-    pub(in crate::group) fn flow_written(&mut self, id: RequestId, peer: u32) {
-        if let Some(transfer) = &mut self.running(id).transfer {
-            match transfer.flows.get_mut(&peer) {
-                Some(count) if *count > 1 => *count -= 1,
-                _ => drop(transfer.flows.remove(&peer)),
-            }
+    /// Stops every write from the call's memory.
+    pub(super) fn stop(&mut self, cx: &mut Context, buffer: BufferId) {
+        for peer in self.receivers.drain() {
+            cx.stop_sending(peer, buffer);
         }
-        self.advance_transfer(id);
-        self.run_calls(self.requests[id].group);
-    }
-
-    /// Stops every write from a collective's memory.
-    pub(in crate::group) fn stop_transfer(&mut self, id: RequestId) {
-        let flows = self.running(id).transfer.as_mut().map(|t| std::mem::take(&mut t.flows));
-        for peer in flows.unwrap_or_default().into_keys() {
-            self.stop_flows(peer, Source::Collective(id));
-        }
-    }
-
-    pub(in crate::group) fn call_chunk_target(
-        &mut self,
-        from: u32,
-        header: Header,
-    ) -> Option<(&mut Memory, &mut Spans)> {
-        let request = &mut self.requests[self.groups.get(&header.group())?.calls.running()?];
-        let Work::Collective(running) = &mut request.work else { return None };
-        let is_ours = (running.number, running.call) == (header.number(), header.call());
-        let transfer = running.transfer.as_mut().filter(|_| is_ours)?;
-        Some((&mut request.memory, transfer.plan.incoming.get_mut(&from)?))
-    }
-
-    pub(in crate::group) fn call_chunk_placed(&mut self, from: u32, group: GroupId, len: usize) {
-        let Some(id) = self.calls(group).running() else { return };
-        if let Some(transfer) = &mut self.running(id).transfer {
-            *transfer.received.entry(from).or_default() += len;
-        }
-        self.advance_transfer(id);
-        self.run_calls(group);
     }
 }

@@ -3,74 +3,432 @@
 //! A host's ranks hang under its leader. The leader registers with the root, which names its
 //! parent. Check-ins flow up to the top as they come, and the table flows down once all are in.
 
-mod matchmaker;
-mod release;
 mod roll_call;
 mod roster;
+mod top;
+mod uplink;
 mod verdict;
+
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub use self::matchmaker::Matchmaker;
-use self::roll_call::{RollCall, Sequel};
-use self::roster::{Arrival, Roster};
-use self::verdict::Grace;
-use super::buffer::Buffer;
-use super::limits::{CHUNK, MAX_ADDRESSES};
-use super::link::{Role, State};
-use super::node::Group;
-use super::request::Work;
-use super::table::Place;
-use super::wire::{Control, Header, Kind, Payload, Violation, encode};
-use super::{Action, Contact, GroupId, LinkId, Map, Node, PeerId, RequestId, Target};
+use self::roll_call::OnComplete;
+use self::top::{MALFORMED, Top};
+use self::uplink::Uplink;
+use self::verdict::Verdicts;
+use super::context::Context;
+use super::directory::{Members, Table};
+use super::election::Elected;
+use super::fault::{CallFault, JoinFault};
+use super::ids::{GroupId, PeerId, RequestId};
+use super::limits::CHUNK;
+use super::machine::Action;
+use super::net::NetEvent;
+use super::request::{Due, Outcome, Work};
+use super::timer::Timer;
+use super::timer::timeouts::{FIRST_HAND, LINK_CHECK};
+use super::wire::*;
 use crate::error::Party;
-use crate::{Error, RankSet};
+use crate::{Cause, Error, RankSet};
+
+const ROOT: PeerId = PeerId::ROOT;
+const WORLD: GroupId = GroupId::WORLD;
 
 pub(super) struct Join {
     request: RequestId,
-    nranks: u32,
+    /// Our settings, until our check-in carries them.
     agreed: Vec<(String, String)>,
-    root: Option<LinkId>,
-    parent: Option<LinkId>,
-    /// Who is next to us in the tree.
-    neighbours: Map<u32, Contact>,
-    /// The links to the leaders of other hosts that hang under us.
-    leaders_below: Vec<LinkId>,
+    has_rival: bool,
+    tree: Tree,
     /// Check-ins that wait to go up, in frames' worths.
     batches: Vec<Vec<u8>>,
-    top: Option<Top>,
-    /// What ranks that already have the table have sent us. `None` is the end of the link.
-    deferred: Vec<(LinkId, Option<(Header, Bytes)>)>,
-    /// Why an earlier parent could not be reached.
-    trouble: Option<Error>,
-    /// Who was missing, or silent, when the top last said.
-    missing: RankSet,
-    grace: Option<Grace>,
-    roll_call: Option<RollCall>,
+    verdicts: Verdicts,
+    early: Vec<Early>,
+    /// There once the join can end.
+    table: Option<(Table, Bytes)>,
 }
 
-struct Top {
-    roster: Roster,
-    await_close: bool,
-    /// The table, while the root has yet to close.
-    table: Option<Bytes>,
-    /// Why a leader that has registered cannot attach.
-    stragglers: Vec<Error>,
+/// Our place in the tree.
+struct Tree {
+    uplink: Uplink,
+    top: Option<Top>,
+    children: Vec<PeerId>,
+    /// Those of them that lead other hosts.
+    leaders_below: Vec<PeerId>,
+}
+
+/// What has come from a rank that already has the table, and waits until we do.
+pub(super) enum Early {
+    Frame(PeerId, Frame<'static>),
+    Loss(NetEvent),
 }
 
 impl Join {
-    pub(super) fn party(&self, rank: u32) -> Option<Party> {
-        self.neighbours.get(&rank).map(Contact::party)
+    pub(super) fn start(cx: &mut Context, mut agreed: Vec<(String, String)>) -> Self {
+        agreed.sort();
+        agreed.dedup_by(|next, first| next.0 == first.0);
+        let request = cx.start(WORLD, Work::Join, None);
+        cx.timers().set_after(Timer::JoinLinks, LINK_CHECK);
+        Self {
+            request,
+            agreed,
+            has_rival: false,
+            tree: Tree {
+                uplink: Uplink::Unknown,
+                top: None,
+                children: Vec::new(),
+                leaders_below: Vec::new(),
+            },
+            batches: Vec::new(),
+            verdicts: Verdicts::new(request),
+            early: Vec::new(),
+            table: None,
+        }
+    }
+
+    pub(super) fn request(&self) -> RequestId {
+        self.request
     }
 
     pub(super) fn missing(&self) -> RankSet {
-        self.top.as_ref().map_or_else(|| self.missing.clone(), |top| top.roster.missing())
+        self.tree.top.as_ref().map_or_else(|| self.verdicts.missing().clone(), Top::missing)
     }
 
-    /// Once the path to this parent works, that to an earlier one no longer explains the wait.
-    pub(super) fn path_is_clear(&mut self, link: LinkId) {
-        if self.parent == Some(link) {
-            self.trouble = None;
+    /// Whether [`finish`](Self::finish) is due.
+    pub(super) fn has_table(&self) -> bool {
+        self.table.is_some()
+    }
+
+    pub(super) fn handle_election(&mut self, cx: &mut Context, elected: Elected, has_root: bool) {
+        match elected {
+            Elected::Leader { has_rival } => {
+                cx.net().trace(format_args!("leads its host"));
+                self.has_rival = has_rival;
+                self.tree.uplink = Uplink::Registering;
+                if has_root {
+                    cx.net_mut().sender(ROOT);
+                } else {
+                    self.become_top(cx, false).expect("our own check-in is well formed");
+                }
+            }
+            Elected::Follower { link, leader, pid } => {
+                let host = cx.directory().me().host.clone();
+                cx.net_mut().directory_mut().add_neighbour(Contact {
+                    id: leader,
+                    host,
+                    pid,
+                    ..Contact::default()
+                });
+                cx.net_mut().adopt(link, leader);
+                cx.net_mut().join_tree(leader);
+                self.tree.uplink = Uplink::Attached { parent: leader, via_root: false };
+                self.check_in(cx, Place { leader: leader.rank, ..Place::default() });
+            }
+        }
+    }
+
+    /// The first dial of the root has connected, at this address.
+    pub(super) fn register(
+        &self,
+        cx: &mut Context,
+        root: Option<IpAddr>,
+        own: Option<Result<Vec<IpAddr>, Error>>,
+    ) {
+        match own {
+            Some(Err(error)) => return cx.fail(WORLD, cx.error(CallFault::Own(error))),
+            Some(Ok(addresses)) => cx.net_mut().directory_mut().set_addresses(addresses),
+            None => {}
+        }
+        self.tree.uplink.register(cx, root);
+    }
+
+    /// Called when the driver has no more input, so that one frame carries all that has come.
+    pub(super) fn forward_check_ins(&mut self, cx: &mut Context) {
+        if !self.batches.is_empty()
+            && let Some(sender) =
+                self.tree.uplink.parent().and_then(|parent| cx.net_mut().sender(parent))
+        {
+            for batch in self.batches.drain(..) {
+                sender.push(Header::new(Kind::CheckIns, WORLD, 0), &[&batch]);
+            }
+        }
+    }
+
+    pub(super) fn handle_frame(
+        &mut self,
+        cx: &mut Context,
+        from: PeerId,
+        frame: Frame,
+    ) -> Result<(), Violation> {
+        let is_outside_tree =
+            from != ROOT && cx.net().peer(from).is_some_and(|peer| !peer.is_in_tree());
+        if is_outside_tree && needs_table(&frame) {
+            cx.hold_early(frame.len())?;
+            self.early.push(Early::Frame(from, frame.into_owned()));
+            return Ok(());
+        }
+        let Some(frame) = cx.net_mut().handle_frame(from, frame)? else { return Ok(()) };
+        let is_parent = self.tree.uplink.parent() == Some(from);
+        match frame {
+            _ if from == ROOT && !self.tree.uplink.needs_root() => {}
+            Frame::Control(Control::Group(GroupMessage::Fail { group: WORLD, error, .. })) => {
+                cx.fail(WORLD, error)
+            }
+            Frame::Control(Control::Root(message)) if from == ROOT => {
+                self.handle_root(cx, message)?
+            }
+            Frame::Control(Control::Join(message)) if from != ROOT => {
+                self.handle_tree(cx, from, is_parent, message)?
+            }
+            Frame::Data(header, table) if header.kind() == Kind::Table && is_parent => {
+                self.take_table(cx, table.keep())?
+            }
+            Frame::Data(header, check_ins)
+                if header.kind() == Kind::CheckIns && !is_parent && from != ROOT =>
+            {
+                if is_outside_tree {
+                    self.add_child(cx, from, &check_ins)?;
+                }
+                self.pass_up(cx, &check_ins)?;
+            }
+            _ => return Err(Violation("a frame that has no place in the join")),
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_event(&mut self, cx: &mut Context, event: NetEvent) {
+        match event {
+            NetEvent::Connected(peer) => {
+                let Some(place) = self.tree.uplink.handle_connected(cx, peer) else { return };
+                cx.net().trace(format_args!("has attached to {peer}"));
+                self.check_in(cx, place);
+                // The parent is written to first, so that one of the two always sees us die.
+                self.forward_check_ins(cx);
+                if !place.via_root {
+                    cx.net_mut().say_goodbye(ROOT);
+                }
+            }
+            NetEvent::Unreachable(peer, trouble) => {
+                self.tree.uplink.handle_unreachable(cx, peer, trouble)
+            }
+            NetEvent::ListenerSeen(answer) => {
+                cx.net_mut().send(ROOT, RootMessage::TopAnswers(answer))
+            }
+            // That rank has the table, so whether it said goodbye is among what it has sent.
+            NetEvent::Lost { peer, .. }
+                if self
+                    .early
+                    .iter()
+                    .any(|it| matches!(it, Early::Frame(from, _) if *from == peer)) =>
+            {
+                self.early.push(Early::Loss(event));
+            }
+            NetEvent::Lost { peer, error, .. } | NetEvent::Gone(peer, error) => {
+                self.handle_loss(cx, peer, error)
+            }
+            NetEvent::Left(peer) => {
+                self.handle_loss(cx, peer, cx.error(CallFault::SaidGoodbye(peer.rank)))
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn handle_timer(&mut self, cx: &mut Context, timer: Timer) {
+        match timer {
+            Timer::Request(id) => {
+                let now = cx.now();
+                let due = cx.requests_mut().clock_mut(id).due(now);
+                cx.schedule_check(id);
+                match due {
+                    Due::Nothing => {}
+                    Due::Warning => self.verdicts.warn(cx, &self.tree),
+                    Due::Deadline => self.handle_overdue(cx),
+                }
+            }
+            // A join waits on all its links.
+            Timer::JoinLinks => {
+                cx.timers().set_after(timer, LINK_CHECK);
+                let waited = self.verdicts.waited(cx);
+                for peer in cx
+                    .net()
+                    .peers()
+                    .filter(|(_, it)| it.is_established())
+                    .map(|it| it.0)
+                    .collect::<Vec<_>>()
+                {
+                    cx.net_mut().watch(peer, waited);
+                }
+            }
+            Timer::RollCall => self.verdicts.end_roll_call(cx, &self.tree),
+            Timer::JoinVerdict => self.verdicts.give_pending(cx),
+            _ => {}
+        }
+    }
+
+    /// Ends the join here, and passes the table down. Returns what had come ahead of it.
+    pub(super) fn finish(self, cx: &mut Context) -> Vec<Early> {
+        let (table, bytes) = self.table.expect("`has_table` comes first");
+        Self::stop_timers(cx);
+        cx.net().trace(format_args!("has the table"));
+        cx.net_mut().act(Action::StopListening);
+        cx.net_mut().set_table(table.clone());
+        // Other hosts come first, as they have further to pass things on.
+        let mut neighbours: Vec<PeerId> =
+            self.tree.uplink.parent().into_iter().chain(self.tree.children).collect();
+        neighbours.retain(|&peer| cx.directory().holds(peer));
+        neighbours.sort_by_cached_key(|peer| cx.directory().is_on_this_host(peer.rank));
+        for &child in neighbours.iter().filter(|&&peer| Some(peer) != self.tree.uplink.parent()) {
+            if let Some(sender) = cx.net_mut().sender(child) {
+                sender.push_shared(Header::new(Kind::Table, WORLD, 0), &bytes);
+                sender.mark_needed();
+            }
+        }
+        for peer in cx.net().peers().map(|(peer, _)| peer).collect::<Vec<_>>() {
+            turn_away_if_stray(cx, peer);
+        }
+        if table.is_on_root(cx.rank()) {
+            cx.net_mut().keep_alive(ROOT);
+        } else {
+            cx.net_mut().say_goodbye(ROOT);
+        }
+        let members = Arc::new(Members::world(table, cx.rank()));
+        let neighbours = neighbours.into_iter().map(|peer| peer.rank).collect();
+        cx.groups_mut().make(WORLD, members.clone(), neighbours, Vec::new());
+        cx.complete(self.request, Ok(Outcome::of_group(WORLD, members)));
+        self.early
+    }
+
+    pub(super) fn stop_timers(cx: &mut Context) {
+        for timer in [Timer::JoinLinks, Timer::RollCall, Timer::JoinVerdict] {
+            cx.timers().stop(timer);
+        }
+    }
+
+    fn handle_root(&mut self, cx: &mut Context, message: RootMessage) -> Result<(), Violation> {
+        match (message, &mut self.tree.top) {
+            (RootMessage::Top { await_close }, None)
+                if matches!(self.tree.uplink, Uplink::Registering) =>
+            {
+                self.become_top(cx, await_close)?;
+            }
+            // It is the root of an earlier join, and listens only for a link that it has lost.
+            (RootMessage::Closed, None) if matches!(self.tree.uplink, Uplink::Registering) => {
+                cx.net_mut().forget(ROOT);
+                cx.net_mut().directory_mut().set_root(None);
+                cx.net_mut().sender(ROOT);
+            }
+            (RootMessage::Closed, top) => {
+                if let Some(table) = top.as_mut().and_then(Top::handle_root_closed) {
+                    self.take_table(cx, table)?;
+                }
+            }
+            (RootMessage::AskTop, Some(_)) => cx.net_mut().inspect_listener(),
+            (RootMessage::Unreachable(trouble), Some(top)) => top.note_straggler(trouble),
+            (message, _) => self.tree.uplink.handle_root(cx, message)?,
+        }
+        Ok(())
+    }
+
+    fn handle_tree(
+        &mut self,
+        cx: &mut Context,
+        from: PeerId,
+        is_parent: bool,
+        message: JoinMessage,
+    ) -> Result<(), Violation> {
+        match (message, is_parent) {
+            (JoinMessage::Overdue, false) => {
+                cx.net_mut().send(from, JoinMessage::Heard);
+                self.handle_overdue(cx);
+            }
+            (JoinMessage::Present(silence), false) => {
+                self.verdicts.handle_present(cx, from, silence)
+            }
+            (JoinMessage::Heard, true) => self.verdicts.handle_parent_heard(cx),
+            (JoinMessage::Warning(warning), true) => {
+                self.verdicts.pass_warning(cx, &self.tree, warning)
+            }
+            (JoinMessage::RollCall { level }, true) => {
+                self.verdicts.call_roll(cx, &self.tree, level, OnComplete::Answer)
+            }
+            _ => return Err(Violation("a message that goes the other way in the tree")),
+        }
+        Ok(())
+    }
+
+    fn handle_overdue(&mut self, cx: &mut Context) {
+        self.forward_check_ins(cx);
+        self.verdicts.handle_overdue(cx, &self.tree);
+    }
+
+    fn handle_loss(&mut self, cx: &mut Context, peer: PeerId, mut error: Error) {
+        let (has_exited, was_heard) = (
+            error.cause == Cause::PeerExited,
+            cx.net().peer(peer).is_some_and(|it| it.was_heard()),
+        );
+        if peer != ROOT {
+            if has_exited && !was_heard && self.tree.uplink.parent() == Some(peer) {
+                error = error.with_note(format!("it had sent nothing, so it is also possible that the job ran with another process as rank {}", cx.rank()));
+            }
+            return cx.fail(WORLD, error);
+        }
+        if let Some(table) = self.tree.top.as_mut().and_then(Top::handle_root_closed) {
+            self.take_table(cx, table).expect("our own table is well formed");
+        } else if self.tree.uplink.needs_root() && has_exited {
+            self.verdicts.fail_after(cx, FIRST_HAND, error.clone());
+        } else if self.tree.uplink.needs_root() {
+            cx.fail(WORLD, error.clone());
+        }
+        cx.net_mut().close(ROOT, Some(&error));
+    }
+
+    fn become_top(&mut self, cx: &mut Context, awaits_close: bool) -> Result<(), Violation> {
+        cx.net().trace(format_args!("tops the tree"));
+        self.tree.uplink = Uplink::Top;
+        self.check_in(cx, Place { leader: cx.rank(), ..Place::default() });
+        self.tree.top = Some(Top::new(cx.directory().nranks(), awaits_close, self.has_rival));
+        std::mem::take(&mut self.batches).iter().try_for_each(|batch| self.pass_up(cx, batch))
+    }
+
+    /// Puts our own check-in before those of our host.
+    fn check_in(&mut self, cx: &Context, place: Place) {
+        let (contact, nranks) = (cx.directory().me().clone(), cx.directory().nranks());
+        let mut own = Vec::new();
+        encode(
+            &Arrival { contact, place, nranks, agreed: std::mem::take(&mut self.agreed) },
+            &mut own,
+        );
+        for batch in std::mem::replace(&mut self.batches, vec![own]) {
+            self.queue(&batch);
+        }
+    }
+
+    fn add_child(
+        &mut self,
+        cx: &mut Context,
+        child: PeerId,
+        check_ins: &[u8],
+    ) -> Result<(), Violation> {
+        let (contact, place): (Contact, Place) =
+            postcard::from_bytes(check_ins).or(Err(MALFORMED))?;
+        self.tree.children.push(child);
+        self.tree.leaders_below.extend(place.parent.map(|_| child));
+        cx.net_mut().directory_mut().add_neighbour(Contact { id: child, ..contact });
+        cx.net_mut().join_tree(child);
+        Ok(())
+    }
+
+    fn pass_up(&mut self, cx: &mut Context, check_ins: &[u8]) -> Result<(), Violation> {
+        match &mut self.tree.top {
+            Some(top) => {
+                top.enrol(cx, check_ins)?.map_or(Ok(()), |table| self.take_table(cx, table))
+            }
+            None => {
+                self.queue(check_ins);
+                Ok(())
+            }
         }
     }
 
@@ -82,249 +440,47 @@ impl Join {
             _ => self.batches.push(check_ins.to_vec()),
         }
     }
-}
 
-impl Node {
-    /// This rank is the first on its host. It dials the root.
-    pub fn lead(&mut self) {
-        if let Some(join) = &mut self.join {
-            join.root = Some(self.links.dial(Target::Root, Role::Root));
-        }
-    }
-
-    /// This rank is the first on the only host, so it tops the tree and needs no root.
-    pub fn lead_alone(&mut self) {
-        if let Err(violation) = self.become_top(false) {
-            self.peer_violated(self.me.id.rank, violation);
-        }
-    }
-
-    /// This rank has a connection to its host's leader.
-    pub fn follow(&mut self, leader: PeerId, pid: u32) -> LinkId {
-        let link = self.links.add(leader, Role::Tree, State::Open);
-        if let Some(join) = &mut self.join {
-            join.parent = Some(link);
-            let contact =
-                Contact { id: leader, host: self.me.host.clone(), pid, ..Contact::default() };
-            join.neighbours.insert(leader.rank, contact);
-        }
-        self.check_in(Place { leader: leader.rank, parent: None });
-        self.tell_failures(link);
-        link
-    }
-
-    /// Sets what a leader advertises, before it reports its dial of the root as connected.
-    pub fn set_addresses(&mut self, mut addresses: Vec<std::net::IpAddr>) {
-        addresses.truncate(MAX_ADDRESSES);
-        self.me.addresses = addresses;
-    }
-
-    pub(super) fn start_join(
-        &mut self,
-        nranks: u32,
-        mut agreed: Vec<(String, String)>,
-    ) -> RequestId {
-        agreed.sort();
-        agreed.dedup_by(|next, first| next.0 == first.0);
-        let request = self.add_request(GroupId::WORLD, Work::Join, Buffer::default());
-        self.groups.insert(GroupId::WORLD, Box::new(Group { handles: 1, ..Group::default() }));
-        self.join = Some(Box::new(Join {
-            request,
-            nranks,
-            agreed,
-            root: None,
-            parent: None,
-            neighbours: Map::default(),
-            leaders_below: Vec::new(),
-            batches: Vec::new(),
-            top: None,
-            deferred: Vec::new(),
-            trouble: None,
-            missing: RankSet::default(),
-            grace: None,
-            roll_call: None,
-        }));
-        request
-    }
-
-    /// The join, while it has neither ended nor failed.
-    fn joining(&mut self) -> Option<&mut Join> {
-        let alive = self.groups.get(&GroupId::WORLD).is_some_and(|world| world.failure.is_none());
-        self.join.as_deref_mut().filter(|_| alive)
-    }
-
-    pub(super) fn join_link_opened(&mut self, link: LinkId) {
-        let Some(join) = self.joining() else { return };
-        if join.root == Some(link) {
-            return self.links.send(link, &Control::Register(self.me.clone()));
-        }
-        let root = join.root.take();
-        let parent = self.links.get(link).map(|link| link.peer.rank);
-        self.check_in(Place { leader: self.me.id.rank, parent });
-        // The parent's link is written first, so that one of the two always sees us die.
-        if let Some(root) = root {
-            self.links.finish(root, &Control::Attached);
-        }
-    }
-
-    fn check_in(&mut self, place: Place) {
-        let contact = self.me.clone();
-        let Some(join) = self.joining() else { return };
-        let arrival = Arrival {
-            contact,
-            place,
-            nranks: join.nranks,
-            agreed: std::mem::take(&mut join.agreed),
-        };
-        let mut own = Vec::new();
-        encode(&arrival, &mut own);
-        let waiting = std::mem::replace(&mut join.batches, vec![own]);
-        waiting.iter().for_each(|batch| join.queue(batch));
-    }
-
-    /// Called when the driver has no more input, so that one frame carries all that has come.
-    pub(super) fn forward_check_ins(&mut self) {
-        let Some(join) = self.join.as_mut().filter(|join| !join.batches.is_empty()) else { return };
-        let parent = join.parent.and_then(|parent| self.links.writer(parent));
-        if let Some(link) = parent.filter(|link| link.state == State::Open) {
-            for batch in std::mem::take(&mut join.batches) {
-                link.outbox.push(Header::new(Kind::CheckIns, GroupId::WORLD, 0), &batch);
-            }
-        }
-    }
-
-    pub(super) fn handle_join_frame(
-        &mut self,
-        link: LinkId,
-        header: Header,
-        payload: Payload,
-    ) -> Result<(), Violation> {
-        let control =
-            (header.kind == Kind::Control).then(|| Control::parse(&payload)).transpose()?;
-        let Some((from, role)) = self.links.get(link).map(|link| (link.peer.rank, link.role))
-        else {
-            return Ok(());
-        };
-        let Some(join) = self.joining() else {
-            if let Some(Control::Goodbye) = control {
-                self.links.close(link);
-            }
-            return Ok(());
-        };
-        let from_parent = join.parent == Some(link);
-        match (header.kind, control) {
-            (_, Some(Control::Fail { group: GroupId::WORLD, error, dead })) => {
-                self.handle_fail(from, GroupId::WORLD, error, dead);
-            }
-            (_, Some(control)) if role == Role::Root => return self.handle_root(link, control),
-            (Kind::Table, _) if from_parent => return self.release_ranks(payload.keep()),
-            (Kind::CheckIns, _) if !from_parent && role != Role::Root => {
-                return self.handle_check_ins(link, &payload);
-            }
-            (_, Some(Control::Overdue)) if !from_parent => self.handle_overdue(Some(link)),
-            (_, Some(Control::Heard)) if from_parent => self.parent_heard(),
-            (_, Some(Control::Warning(warning))) if from_parent => self.warn_ranks(warning),
-            (_, Some(Control::RollCall { level })) if from_parent => {
-                self.call_roll(level, Sequel::Answer);
-            }
-            (_, Some(Control::Present(silence))) if join.leaders_below.contains(&link) => {
-                self.handle_present(link, silence);
-            }
-            _ if role == Role::Direct => {
-                let len = payload.len();
-                join.deferred.push((link, Some((header, payload.keep()))));
-                self.hold_early(len)?;
-            }
-            _ => return Err(Violation("a frame that has no place in the join")),
-        }
-        Ok(())
-    }
-
-    fn handle_root(&mut self, link: LinkId, control: Control) -> Result<(), Violation> {
-        let Some(join) = self.join.as_mut().filter(|join| join.root == Some(link)) else {
-            return Ok(());
-        };
-        match (control, &mut join.top) {
-            (Control::Top { await_close }, None) if join.parent.is_none() => {
-                return self.become_top(await_close);
-            }
-            (Control::Attach(parent), None) => {
-                if let Some(old) = join.parent {
-                    join.trouble = self.links.get(old).and_then(|link| link.trouble.clone());
-                    self.links.close(old);
-                }
-                join.neighbours.insert(parent.id.rank, parent.clone());
-                join.parent = Some(self.links.dial(Target::Remote(parent), Role::Tree));
-            }
-            (Control::Answer { target, answer, .. }, None) => {
-                self.links.act(Action::Answered(target, Box::new(answer)));
-            }
-            (Control::Ask { .. }, Some(_)) => self.links.act(Action::Asked(None)),
-            (Control::Unreachable(error), Some(top)) => {
-                top.stragglers.retain(|known| known.local.rank != error.local.rank);
-                top.stragglers.push(error);
-            }
-            _ => return Err(Violation("a message that the root does not send")),
-        }
-        Ok(())
-    }
-
-    fn become_top(&mut self, await_close: bool) -> Result<(), Violation> {
-        let party = self.local_party();
-        let Some(join) = self.joining() else { return Ok(()) };
-        let roster = Roster::new(join.nranks, party);
-        join.top = Some(Top { roster, await_close, table: None, stragglers: Vec::new() });
-        self.check_in(Place { leader: self.me.id.rank, parent: None });
-        let batches = self.joining().map(|join| std::mem::take(&mut join.batches));
-        batches.iter().flatten().try_for_each(|batch| self.enrol(batch))
-    }
-
-    fn handle_check_ins(&mut self, id: LinkId, check_ins: &[u8]) -> Result<(), Violation> {
-        let (Some(join), Some(link)) = (&mut self.join, self.links.get_mut(id)) else {
-            return Ok(());
-        };
-        if link.role != Role::Tree {
-            link.role = Role::Tree;
-            let (child, place): (Contact, Place) =
-                postcard::from_bytes(check_ins).or(Err(MALFORMED))?;
-            join.leaders_below.extend(place.parent.map(|_| id));
-            join.neighbours.insert(link.peer.rank, child);
-        }
-        match join.top {
-            Some(_) => self.enrol(check_ins),
-            None => {
-                join.queue(check_ins);
-                Ok(())
-            }
-        }
-    }
-
-    /// Adds check-ins to the top's roster, and ends the join once that is full.
-    fn enrol(&mut self, mut check_ins: &[u8]) -> Result<(), Violation> {
-        let Some(Join { top: Some(top @ Top { table: None, .. }), root, .. }) = self.joining()
-        else {
-            return Ok(());
-        };
-        let root = *root;
-        let mut enrolled = Ok(());
-        while enrolled.is_ok() && !check_ins.is_empty() {
-            let arrival;
-            (arrival, check_ins) = postcard::take_from_bytes(check_ins).or(Err(MALFORMED))?;
-            enrolled = top.roster.add(arrival);
-        }
-        if enrolled.is_ok() && !top.roster.is_full() {
-            return Ok(());
-        }
-        match (enrolled.and_then(|()| top.roster.finish()), root) {
-            (Err(verdict), _) => self.fail(GroupId::WORLD, verdict),
-            (Ok(table), Some(root)) if top.await_close => {
-                top.table = Some(table);
-                self.links.send(root, &Control::Done);
-            }
-            (Ok(table), _) => return self.release_ranks(table),
+    fn take_table(&mut self, cx: &mut Context, bytes: Bytes) -> Result<(), Violation> {
+        let (table, me) =
+            (Table::parse(bytes.clone(), cx.directory().nranks())?, cx.directory().me().id);
+        if table.peer_id(me.rank) == Some(me) {
+            self.table = Some((table, bytes));
+        } else {
+            let first = table.contact(me.rank).unwrap_or_default().party();
+            cx.fail(
+                WORLD,
+                cx.error(JoinFault::DuplicateRank { first, second: cx.directory().local_party() }),
+            );
         }
         Ok(())
     }
 }
 
-const MALFORMED: Violation = Violation("a malformed check-in");
+/// Tells a process that is not in the table why, and drops it. Returns whether `peer` is one.
+pub(super) fn turn_away_if_stray(cx: &mut Context, peer: PeerId) -> bool {
+    let is_stray = peer != ROOT && !cx.directory().holds(peer);
+    if is_stray {
+        let second = Party { rank: Some(peer.rank), ..Party::default() };
+        let error =
+            cx.error(JoinFault::DuplicateRank { first: cx.directory().party(peer.rank), second });
+        cx.net_mut().send_if_open(
+            peer,
+            &GroupMessage::Fail { group: WORLD, error: error.clone(), dead: None }.into(),
+        );
+        cx.net_mut().close(peer, Some(&error));
+    }
+    is_stray
+}
+
+/// Whether only a rank that has the table sends such a frame on a channel outside the tree.
+fn needs_table(frame: &Frame) -> bool {
+    match frame {
+        Frame::Data(header, _) => header.kind() != Kind::CheckIns,
+        Frame::Control(Control::Group(GroupMessage::Fail { group, .. })) => *group != WORLD,
+        Frame::Control(Control::Channel(message)) => {
+            matches!(message, ChannelMessage::Goodbye | ChannelMessage::Hangup(_))
+        }
+        Frame::Control(_) => true,
+    }
+}

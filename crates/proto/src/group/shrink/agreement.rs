@@ -5,167 +5,59 @@
 //! is left. That one polls all the others, and the shrink has succeeded if it has on any of them. If
 //! that member dies too, the next one polls again, and so finds any answer that the first had given.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 
-use crate::group::request::Work;
-use crate::group::wire::Control;
-use crate::group::{GroupId, Map, Node, Outcome, RequestId};
+use crate::group::context::Context;
+use crate::group::directory::Members;
+use crate::group::ids::{GroupId, RequestId};
+use crate::group::wire::ShrinkMessage;
 use crate::{Cause, Error, RankSet};
 
-/// How many of its successes a rank remembers, to answer for them.
-const REMEMBERED: usize = 1024;
-
-#[derive(Default)]
-pub(in crate::group) struct Agreements {
-    /// By the smaller group.
-    undecided: Map<GroupId, Undecided>,
-    succeeded: VecDeque<GroupId>,
-}
-
-struct Undecided {
-    request: RequestId,
-    parent: GroupId,
+/// One undecided shrink. Its methods return whether it has succeeded, once that is decided.
+pub(super) struct Agreement {
+    pub request: RequestId,
+    pub parent: GroupId,
+    pub members: Arc<Members>,
     /// What failed the barrier.
-    error: Error,
-    /// The rank in the smaller group of the member that decides. Those below it are gone.
-    arbiter: u32,
-    /// The arbiter, once it has been asked, or the members that have yet to answer our poll.
-    awaited: Vec<u32>,
+    pub error: Error,
     /// The ranks that wait for our decision.
-    askers: RankSet,
+    pub askers: RankSet,
+    /// The arbiter, once it has been asked, or the members that have yet to answer our poll.
+    pub awaited: Vec<u32>,
+    /// The rank in the smaller group of the member that decides. Those below it are gone.
+    pub arbiter: u32,
 }
 
-impl Agreements {
-    pub(in crate::group) fn awaited(&self, group: GroupId) -> Vec<u32> {
-        self.undecided.get(&group).map_or_else(Vec::new, |it| it.awaited.clone())
-    }
-
-    pub(super) fn note_success(&mut self, group: GroupId) {
-        if self.succeeded.len() == REMEMBERED {
-            self.succeeded.pop_front();
-        }
-        self.succeeded.push_back(group);
-    }
-}
-
-impl Node {
-    /// Takes over the `request` of a shrink of `parent`, whose barrier has failed after we gave our
-    /// share.
-    pub(in crate::group) fn seek_agreement(
-        &mut self,
-        request: RequestId,
-        parent: GroupId,
-        error: Error,
-    ) {
-        let group = self.requests[request].group;
-        self.requests[request].work = Work::Agreement;
-        self.requests[request].patience.restart(self.now, self.timeout);
-        self.start_clock(request);
-        let (awaited, askers) = Default::default();
-        let undecided = Undecided { request, parent, error, arbiter: 0, awaited, askers };
-        self.agreements.undecided.insert(group, undecided);
-        self.turn_to_arbiter(group, 0);
-    }
-
+impl Agreement {
     /// Asks the lowest member from `first` on that can still answer, or polls if that is us.
-    fn turn_to_arbiter(&mut self, group: GroupId, first: u32) {
-        let (Ok(members), Some(undecided)) =
-            (self.members(group), self.agreements.undecided.get(&group))
-        else {
-            return;
+    pub(super) fn turn_to_arbiter(&mut self, cx: &mut Context, first: u32) -> Option<bool> {
+        let (me, members, error) = (self.members.rank(), &self.members, &self.error);
+        let can_answer = |&rank: &u32| {
+            let rank = members.world_rank(rank);
+            let is_at_fault = error.ranks.contains(rank) && error.cause != Cause::Aborted;
+            !is_at_fault && !cx.departures().is_gone(rank)
         };
-        let (me, error) = (members.rank(), undecided.error.clone());
-        let can_answer = |rank: &u32| self.can_answer(members.world_rank(*rank), &error);
-        let arbiter = (first..me).find(can_answer).unwrap_or(me);
-        let asked: Vec<u32> = match arbiter == me {
-            true => (me + 1..members.size())
-                .filter(can_answer)
-                .map(|rank| members.world_rank(rank))
-                .collect(),
-            false => vec![members.world_rank(arbiter)],
-        };
-        if asked.is_empty() {
-            return self.decide(group, false);
+        self.arbiter = (first..me).find(can_answer).unwrap_or(me);
+        let is_poll = self.arbiter == me;
+        let asked = if is_poll { me + 1..members.size() } else { self.arbiter..self.arbiter + 1 };
+        self.awaited = asked.filter(can_answer).map(|rank| members.world_rank(rank)).collect();
+        let group = cx.requests().group(self.request);
+        for &rank in &self.awaited {
+            cx.deliver(rank, ShrinkMessage::Undecided { group, error: error.clone(), is_poll });
         }
-        let question = Control::Undecided { group, error, is_poll: arbiter == me };
-        for &rank in &asked {
-            if let Some(link) = self.data_link_to(rank) {
-                link.outbox.push_control(&question);
-            }
-        }
-        if let Some(undecided) = self.agreements.undecided.get_mut(&group) {
-            (undecided.arbiter, undecided.awaited) = (arbiter, asked);
-        }
+        self.awaited.is_empty().then_some(false)
     }
 
-    fn can_answer(&self, rank: u32, failure: &Error) -> bool {
-        let is_at_fault = failure.ranks.contains(rank) && failure.cause != Cause::Aborted;
-        !is_at_fault && !self.is_gone(rank)
-    }
-
-    pub(in crate::group) fn handle_undecided(
-        &mut self,
-        from: u32,
-        group: GroupId,
-        error: Error,
-        is_poll: bool,
-    ) {
-        // Our own barrier must not succeed after we have said that it has not.
-        self.handle_fail(from, group, error, None);
-        let sender = self.members(group).ok().and_then(|members| members.rank_of(from));
-        let undecided = self.agreements.undecided.get_mut(&group);
-        if let (Some(undecided), Some(sender)) = (undecided, sender) {
-            if !is_poll {
-                return undecided.askers.insert(from);
-            }
-            // From here on, a late answer of an earlier arbiter must not count.
-            if sender > undecided.arbiter {
-                self.turn_to_arbiter(group, sender);
-            }
-        }
-        let succeeded = self.agreements.succeeded.contains(&group);
-        self.tell(from, &Control::Decided { group, succeeded });
-    }
-
-    pub(in crate::group) fn handle_decided(&mut self, from: u32, group: GroupId, succeeded: bool) {
-        let Some(undecided) = self.agreements.undecided.get_mut(&group) else { return };
-        let Some(at) = undecided.awaited.iter().position(|&rank| rank == from) else { return };
-        undecided.awaited.swap_remove(at);
-        if succeeded || undecided.awaited.is_empty() {
-            self.decide(group, succeeded);
-        }
+    pub(super) fn handle_answer(&mut self, from: u32, succeeded: bool) -> Option<bool> {
+        self.awaited.swap_remove(self.awaited.iter().position(|&rank| rank == from)?);
+        (succeeded || self.awaited.is_empty()).then_some(succeeded)
     }
 
     /// Goes on without a rank that will not answer.
-    pub(in crate::group) fn agree_without(&mut self, rank: u32) {
-        let waiting = self.agreements.undecided.iter().filter(|(_, it)| it.awaited.contains(&rank));
-        for (group, arbiter) in waiting.map(|(&group, it)| (group, it.arbiter)).collect::<Vec<_>>()
-        {
-            if self.members(group).is_ok_and(|members| members.rank() == arbiter) {
-                self.handle_decided(rank, group, false);
-            } else {
-                self.turn_to_arbiter(group, arbiter + 1);
-            }
+    pub(super) fn handle_departure(&mut self, cx: &mut Context, rank: u32) -> Option<bool> {
+        if self.arbiter == self.members.rank() || !self.awaited.contains(&rank) {
+            return self.handle_answer(rank, false);
         }
-    }
-
-    /// Ends the shrink. If it has succeeded, the caller gets a group that has already failed.
-    pub(in crate::group) fn decide(&mut self, group: GroupId, succeeded: bool) {
-        let Some(Undecided { request, parent, error, askers, .. }) =
-            self.agreements.undecided.remove(&group)
-        else {
-            return;
-        };
-        for asker in askers.iter() {
-            self.tell(asker, &Control::Decided { group, succeeded });
-        }
-        let result = match self.members(group).cloned() {
-            Ok(members) if succeeded => {
-                self.keep_shrunk_group(parent, group);
-                Ok(Outcome { group: Some((group, members)), ..Outcome::default() })
-            }
-            _ => Err(self.drop_shrunk_group(parent, group, error)),
-        };
-        self.end_request(request, result);
+        self.turn_to_arbiter(cx, self.arbiter + 1)
     }
 }

@@ -1,174 +1,223 @@
 //! Shrinking a group, which must work while its ranks are dying.
 //!
-//! The ranks that stay make the smaller group and pass its first barrier. Survivors may each have
-//! heard of different deaths, and so wait in the barriers of different groups. So they tell each
-//! other of the members that they know to be lost. A shrink that keeps such a member fails and names
-//! them all, until every survivor passes the same list.
+//! The ranks that stay make the smaller group and pass its first barrier. `losses` has them arrive at
+//! the same list, and `agreement` at the same result.
 
 mod agreement;
+mod losses;
 
-pub(super) use self::agreement::Agreements;
+use std::collections::VecDeque;
+
+use self::agreement::Agreement;
+use self::losses::Losses;
 use super::buffer::Buffer;
-use super::subgroup::{Origin, Sequel, check_list, derive};
-use super::wire::{CallKind, Control};
-use super::{GroupId, Map, Node, RequestId};
-use crate::{Cause, Error, RankSet, Result, memory};
+use super::collective::{Collective, Collectives, Purpose};
+use super::context::{Context, Event};
+use super::fault::Misuse;
+use super::ids::{GroupId, Map, Origin, RequestId};
+use super::request::{Outcome, Work};
+use super::subgroup;
+use super::wire::ShrinkMessage;
+use crate::{Error, RankSet, Result, memory};
 
-/// What a group keeps about its shrinks.
+/// How many of its successes a rank remembers, to answer for them.
+const REMEMBERED: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Shrinks {
-    /// How many times each list of ranks has been shrunk away.
-    counts: Map<GroupId, u64>,
-    /// The smaller groups whose barriers may still be running.
-    open: Vec<GroupId>,
-    /// The members that have died, left or are out of reach, and the errors that say so.
-    lost: RankSet,
-    losses: Vec<Error>,
-    /// The ranks that may be waiting for us in a shrink, and must hear of each new loss.
-    listeners: RankSet,
+    /// By the group that is shrunk.
+    losses: Map<GroupId, Losses>,
+    /// By the smaller group.
+    undecided: Map<GroupId, Agreement>,
+    succeeded: VecDeque<GroupId>,
 }
 
 impl Shrinks {
-    /// Returns whether `error` names a member that was not known to be lost.
-    fn note_loss(&mut self, error: &Error) -> bool {
-        let known = self.lost.len();
-        self.lost.merge(&error.ranks);
-        let is_news = self.lost.len() > known;
-        if is_news {
-            self.losses.push(error.clone());
-        }
-        is_news
+    pub(super) fn awaited(&self, smaller: GroupId) -> Vec<u32> {
+        self.undecided.get(&smaller).map_or_else(Vec::new, |agreement| agreement.awaited.clone())
     }
-}
 
-impl Node {
-    /// Makes a group without these ranks, which do not call. `group` may have failed.
-    pub fn shrink(&mut self, group: GroupId, excluded: &[u32]) -> Result<RequestId> {
-        let parent = self.members(group)?.clone();
+    /// Forgets a group that has been closed.
+    pub(super) fn remove(&mut self, group: GroupId) {
+        self.losses.remove(&group);
+    }
+
+    pub(super) fn start(
+        &mut self,
+        cx: &mut Context,
+        collectives: &mut Collectives,
+        group: GroupId,
+        excluded: &[u32],
+    ) -> Result<RequestId> {
+        let parent = cx.groups().members(group)?.clone();
         let mut excluded = memory::copy_of(excluded)?;
         excluded.sort_unstable();
         excluded.dedup();
-        check_list(&excluded, &parent)?;
+        subgroup::check_list(&excluded, &parent)?;
         if excluded.contains(&parent.rank()) {
-            let summary = format!("rank {} is left out, so it must not call shrink", parent.rank());
-            return Err(Error::invalid(summary));
+            return Err(Misuse::ExcludedFromShrink(parent.rank()).into());
         }
-        self.check_room_for_group(parent.size())?;
-        self.requests.check_room()?;
+        subgroup::check_room(cx, parent.size())?;
+        cx.requests().check_room()?;
 
-        let list = derive(group, Origin::Shrink, excluded.iter().map(|&rank| rank.into()));
-        let times = *self.shrinks(group).counts.entry(list).or_default();
-        let mut id = derive(list, Origin::Shrink, [times]);
+        let list = group.derive(Origin::Shrink, excluded.iter().map(|&rank| rank.into()));
+        let losses = self.losses.entry(group).or_default();
+        let times = losses.counts.entry(list).or_default();
+        let mut smaller = list.derive(Origin::Shrink, [*times]);
         // A shrink that was cancelled is taken up again.
-        if !self.groups.get(&id).is_some_and(|last| last.calls.first_is_suspended()) {
-            self.shrinks(group).counts.insert(list, times + 1);
-            id = derive(list, Origin::Shrink, [times + 1]);
-            let stay = (0..parent.size()).filter(|rank| excluded.binary_search(rank).is_err());
-            self.open_group(id, parent.subset(&stay.collect::<Vec<_>>()), Vec::new());
-            self.announce_shrink(group, id);
-        }
-        let sequel = Sequel::Confirm { parent: group };
-        let barrier = self.collective_then(id, CallKind::Barrier, Buffer::default(), sequel);
-        barrier.map_err(|error| self.drop_shrunk_group(group, id, error))
-    }
-
-    /// Tells our neighbours in the smaller group what we know, and so asks what they do.
-    fn announce_shrink(&mut self, group: GroupId, smaller: GroupId) {
-        let Ok(members) = self.members(group) else { return };
-        let mut gone = Vec::new();
-        for (&rank, peer) in self.peers.iter().filter(|(rank, _)| members.rank_of(**rank).is_some())
+        if !collectives.queue(smaller).is_some_and(|it| it.suspended().is_some() && !it.has_made(1))
         {
-            gone.extend(peer.gone.clone().map(|mut why| {
-                why.ranks = [rank].into_iter().collect();
-                why
-            }));
+            *times += 1;
+            smaller = list.derive(Origin::Shrink, [*times]);
+            let stay: Vec<u32> =
+                (0..parent.size()).filter(|rank| excluded.binary_search(rank).is_err()).collect();
+            subgroup::open(cx, smaller, parent.subset(&stay), Vec::new());
+            losses.announce(cx, group, &parent, smaller);
         }
-        let neighbours: RankSet = self.neighbours(smaller).iter().copied().collect();
-        let shrinks = self.shrinks(group);
-        gone.iter().for_each(|error| _ = shrinks.note_loss(error));
-        shrinks.listeners.merge(&neighbours);
-        shrinks.open.push(smaller);
-        self.share_losses(group);
+        let purpose = Purpose::Shrink { parent: group };
+        let barrier =
+            collectives.start(cx, smaller, Collective::Barrier, Buffer::default(), purpose);
+        barrier.map_err(|error| self.drop_group(cx, group, smaller, error))
     }
 
-    pub(super) fn handle_losses(&mut self, from: u32, id: GroupId, errors: Vec<Error>) {
-        let is_open = self.members(id).is_ok_and(|members| members.rank_of(from).is_some());
-        // A rank that was cut off and has come back takes all the others for lost.
-        if !is_open || self.is_gone(from) || self.shrinks(id).lost.contains(from) {
-            return;
+    /// Ends a shrink with its group, which may have failed since.
+    pub(super) fn succeed(&mut self, cx: &mut Context, request: RequestId, parent: GroupId) {
+        let smaller = cx.requests().group(request);
+        if self.succeeded.len() == REMEMBERED {
+            self.succeeded.pop_front();
         }
-        let shrinks = self.shrinks(id);
-        shrinks.listeners.insert(from);
-        let mut theirs = Shrinks::default();
-        let mut is_news = false;
-        for error in &errors {
-            theirs.note_loss(error);
-            is_news |= shrinks.note_loss(error);
+        self.succeeded.push_back(smaller);
+        if let Some(losses) = self.losses.get_mut(&parent) {
+            losses.note_ended(smaller);
         }
-        if is_news {
-            self.share_losses(id);
-        } else if theirs.lost != shrinks.lost {
-            let errors = shrinks.losses.clone();
-            self.tell(from, &Control::Losses { group: id, errors });
+        let members = cx.groups().members(smaller).cloned();
+        cx.complete(request, members.map(|members| Outcome::of_group(smaller, members)));
+    }
+
+    /// The barrier has failed here. If we had given our share, it may have ended on other ranks.
+    pub(super) fn handle_failure(
+        &mut self,
+        cx: &mut Context,
+        request: RequestId,
+        parent: GroupId,
+        has_shared: bool,
+        error: Error,
+    ) {
+        let smaller = cx.requests().group(request);
+        let Some(members) = cx.groups().members(smaller).ok().filter(|_| has_shared).cloned()
+        else {
+            let error = self.drop_group(cx, parent, smaller, error);
+            return cx.complete(request, Err(error));
+        };
+        let (now, timeout) = (cx.now(), cx.timeout());
+        cx.requests_mut().set_work(request, Work::Agreement);
+        cx.requests_mut().clock_mut(request).restart(now, timeout);
+        cx.start_clock(request);
+        let askers = RankSet::default();
+        self.undecided.insert(
+            smaller,
+            Agreement { request, parent, members, error, askers, awaited: Vec::new(), arbiter: 0 },
+        );
+        self.step(cx, smaller, |agreement, cx| agreement.turn_to_arbiter(cx, 0));
+    }
+
+    pub(super) fn handle_losses(
+        &mut self,
+        cx: &mut Context,
+        from: u32,
+        group: GroupId,
+        errors: &[Error],
+    ) {
+        if cx.groups().get(group).is_some_and(|group| group.has_member(from)) {
+            self.losses.entry(group).or_default().handle_news(cx, group, from, errors);
         }
     }
 
-    /// Tells the listeners of the losses, and fails our own shrinks that keep a lost member.
-    fn share_losses(&mut self, group: GroupId) {
-        let shrinks = self.shrinks(group);
-        let listeners: Vec<u32> =
-            shrinks.listeners.iter().filter(|&rank| !shrinks.lost.contains(rank)).collect();
-        let (errors, open) = (shrinks.losses.clone(), shrinks.open.clone());
-        let news = Control::Losses { group, errors: errors.clone() };
-        for rank in listeners {
-            self.tell(rank, &news);
-        }
-        for smaller in open {
-            let Ok(members) = self.members(smaller) else { continue };
-            let keeps =
-                |error: &&Error| error.ranks.iter().any(|rank| members.rank_of(rank).is_some());
-            if let Some(loss) = errors.iter().find(keeps) {
-                self.fail(smaller, loss.clone());
+    /// Our own barrier must have failed by now: it may not succeed after we have said that it has not.
+    pub(super) fn handle_undecided(
+        &mut self,
+        cx: &mut Context,
+        from: u32,
+        smaller: GroupId,
+        is_poll: bool,
+    ) {
+        if let Some(agreement) = self.undecided.get_mut(&smaller)
+            && let Some(sender) = agreement.members.rank_of(from)
+        {
+            if !is_poll {
+                return agreement.askers.insert(from);
+            }
+            // From here on, a late answer of an earlier arbiter must not count.
+            if sender > agreement.arbiter {
+                self.step(cx, smaller, |agreement, cx| agreement.turn_to_arbiter(cx, sender));
             }
         }
+        cx.tell(
+            from,
+            ShrinkMessage::Decided { group: smaller, succeeded: self.succeeded.contains(&smaller) },
+        );
     }
 
-    /// The shrink of `parent` has succeeded, and the caller is about to get the `smaller` group.
-    pub(super) fn keep_shrunk_group(&mut self, parent: GroupId, smaller: GroupId) {
-        self.agreements.note_success(smaller);
-        if let Some(shrinks) = self.groups.get_mut(&parent).and_then(|it| it.shrinks.as_mut()) {
-            shrinks.open.retain(|&open| open != smaller);
+    pub(super) fn handle_decided(
+        &mut self,
+        cx: &mut Context,
+        from: u32,
+        smaller: GroupId,
+        succeeded: bool,
+    ) {
+        self.step(cx, smaller, |agreement, _| agreement.handle_answer(from, succeeded));
+    }
+
+    pub(super) fn handle_departure(&mut self, cx: &mut Context, rank: u32) {
+        for smaller in self.undecided.keys().copied().collect::<Vec<_>>() {
+            self.step(cx, smaller, |agreement, cx| agreement.handle_departure(cx, rank));
         }
     }
 
-    /// The shrink of `parent` has failed with `error`. Returns the error for the caller, which
-    /// names every lost member that the `smaller` group would have kept.
-    pub(super) fn drop_shrunk_group(
+    pub(super) fn give_up(&mut self, cx: &mut Context, smaller: GroupId) {
+        self.step(cx, smaller, |_, _| Some(false));
+    }
+
+    /// Gives an agreement some input, and ends its shrink if that decides it.
+    fn step(
         &mut self,
+        cx: &mut Context,
+        smaller: GroupId,
+        input: impl FnOnce(&mut Agreement, &mut Context) -> Option<bool>,
+    ) {
+        let Some(succeeded) = self.undecided.get_mut(&smaller).and_then(|it| input(it, cx)) else {
+            return;
+        };
+        let Some(Agreement { request, parent, error, askers, .. }) =
+            self.undecided.remove(&smaller)
+        else {
+            return;
+        };
+        for asker in askers.iter() {
+            cx.tell(asker, ShrinkMessage::Decided { group: smaller, succeeded });
+        }
+        if succeeded {
+            self.succeed(cx, request, parent);
+        } else {
+            let error = self.drop_group(cx, parent, smaller, error);
+            cx.complete(request, Err(error));
+        }
+    }
+
+    /// Drops the `smaller` group of a shrink that has failed. Returns the error for the caller.
+    fn drop_group(
+        &mut self,
+        cx: &mut Context,
         parent: GroupId,
         smaller: GroupId,
-        mut error: Error,
+        error: Error,
     ) -> Error {
-        let members = self.members(smaller).cloned();
-        self.release(smaller);
-        let (Ok(members), Ok(_)) = (members, self.members(parent)) else { return error };
-        let shrinks = self.shrinks(parent);
-        shrinks.open.retain(|&open| open != smaller);
-        if error.cause == Cause::PeerExited {
-            let kept: RankSet =
-                shrinks.lost.iter().filter(|&rank| members.rank_of(rank).is_some()).collect();
-            // The listeners hear of it at our next shrink.
-            shrinks.note_loss(&error);
-            let named = error.ranks.len();
-            error.ranks.merge(&kept);
-            if error.ranks.len() > named {
-                error = error.with_note(format!("{}: known to be gone", kept.named()));
-            }
-        }
-        error
-    }
-
-    fn shrinks(&mut self, group: GroupId) -> &mut Shrinks {
-        self.groups.entry(group).or_default().shrinks.get_or_insert_default()
+        cx.raise(Event::Release(smaller));
+        let (Ok(kept), Some(losses)) = (cx.groups().members(smaller), self.losses.get_mut(&parent))
+        else {
+            return error;
+        };
+        losses.note_ended(smaller);
+        losses.name_all(error, kept)
     }
 }

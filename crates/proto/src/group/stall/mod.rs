@@ -1,160 +1,98 @@
-//! Long waits: watching their links, warning about them, and ending them at the deadline.
+//! Long waits: watching their peers, warning about them, and ending them at the deadline.
+//!
+//! A request's timer calls [`Stalls::check`]. At the deadline that starts an inquiry, whose answer
+//! becomes the error with which the request times out.
 
 mod inquiry;
-mod patience;
+mod ledger;
 mod watch;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-pub(super) use self::inquiry::Inquiries;
-use self::inquiry::Purpose;
-pub(super) use self::patience::{Due, Patience};
-pub(super) use self::watch::Checks;
-use super::request::Work;
-use super::wire::Blame;
-use super::{Node, RequestId};
-use crate::error::Phase;
-use crate::{Cause, Error, RankSet};
+use self::inquiry::Inquiries;
+use self::watch::{TreeWatches, handle_watch};
+use super::calls::Calls;
+use super::context::{Context, Event};
+use super::ids::RequestId;
+use super::request::{Due, Work};
+use super::timer::timeouts::WARNING_GAP;
+use super::wire::{StallMessage, Topic};
+use crate::Error;
 
-/// However many calls are long, a rank warns this seldom.
-const WARNING_GAP: Duration = Duration::from_secs(5);
+#[derive(Default)]
+pub(super) struct Stalls {
+    watches: TreeWatches,
+    inquiries: Inquiries,
+    /// No long wait is warned of before this.
+    next_warning: Option<Instant>,
+}
 
-impl Node {
-    /// When [`Node::handle_timeout`] is next needed.
-    pub fn poll_timeout(&self) -> Option<Instant> {
-        self.next_timer().map(|time| self.clock.to_real(time))
-    }
-
-    /// Does what is due. Feed the node what its links hold first, or a process that was stopped
-    /// would take its peers for silent.
-    pub fn handle_timeout(&mut self) {
-        if self.next_timer().is_none_or(|time| time > self.now) {
+impl Stalls {
+    /// Checks on a pending request whose timer has fired.
+    pub(super) fn check(&mut self, cx: &mut Context, calls: &mut Calls, id: RequestId) {
+        if let Work::Send { offer, .. } = cx.requests().work(id) {
+            calls.outgoing().buffer_if_cheap(cx, offer);
+        }
+        let now = cx.now();
+        if !cx.requests().is_pending(id) {
             return;
         }
-        self.expire_doubts();
-        while let Some(id) = self.requests.pop_due(self.now) {
-            self.check_request(id);
-        }
-        self.expire_inquiries();
-        self.expire_join();
-        self.probe_deliveries();
-        self.advance_leave();
-    }
-
-    pub(super) fn next_timer(&self) -> Option<Instant> {
-        let times = [
-            self.requests.next_check(),
-            self.inquiries.next_check(),
-            self.deliveries.next_check(),
-            self.join.as_ref().and_then(|join| join.deadline()),
-            self.leaving.as_ref().and_then(|leaving| leaving.deadline()),
-            self.doubts.first().map(|doubt| doubt.until),
-        ];
-        times.into_iter().flatten().min()
-    }
-
-    fn check_request(&mut self, id: RequestId) {
-        if let Work::Send { offer } = self.requests[id].work {
-            self.try_buffer_offer(offer);
-        }
-        if !self.requests.is_pending(id) {
+        let Some(attended) = cx.requests().clock(id).attended_for(now) else { return };
+        let due = cx.requests_mut().clock_mut(id).due(now);
+        cx.schedule_check(id);
+        if let Work::Connect { ticket, .. } = cx.requests().work(id) {
+            if let (Due::Deadline, Some(error)) = (due, cx.net().connect_diagnosis(ticket)) {
+                self.inquiries.note_block(&error, now);
+                cx.raise(Event::TimedOut { request: id, serial: cx.requests().serial(id), error });
+            }
             return;
         }
-        let patience = &mut self.requests[id].patience;
-        let Some(attended) = patience.attended_for(self.now) else { return };
-        let due = patience.due(self.now);
-        if let Work::Join = self.requests[id].work {
-            self.check_join(due);
-        } else {
-            self.watch_peers(id, attended);
-            match due {
-                Due::Warning if self.next_warning <= self.now => {
-                    self.next_warning = self.now + WARNING_GAP;
-                    self.inquire(id, Purpose::Warning);
+        self.watches.watch_peers(cx, calls, id, attended);
+        match due {
+            _ if !cx.requests().is_pending(id) => {}
+            Due::Warning if self.next_warning.is_none_or(|next| next <= now) => {
+                self.next_warning = Some(now + WARNING_GAP);
+                self.inquiries.start(cx, calls, id, false);
+            }
+            Due::Deadline => self.inquiries.start(cx, calls, id, true),
+            Due::Nothing | Due::Warning => {}
+        }
+    }
+
+    /// This rank's caller has just stopped waiting because of `error`, which explains it to others.
+    pub(super) fn note_block(&mut self, error: &Error, now: Instant) {
+        self.inquiries.note_block(error, now);
+    }
+
+    /// Stops waiting for the answers that are overdue, or that ranks which have gone owe.
+    pub(super) fn expire(&mut self, cx: &mut Context, calls: &Calls) {
+        self.inquiries.expire(cx, calls);
+    }
+
+    pub(super) fn handle_message(
+        &mut self,
+        cx: &mut Context,
+        calls: &mut Calls,
+        from: u32,
+        message: StallMessage,
+    ) {
+        match message {
+            StallMessage::Watch { group, ancestors } => {
+                handle_watch(cx, calls, from, group, &ancestors)
+            }
+            StallMessage::WatchAll { group, ancestors } => {
+                self.watches.handle_watch_all(cx, calls, from, group, &ancestors)
+            }
+            StallMessage::Inquire(question) => {
+                if let Topic::Call { group, .. } = question.topic {
+                    handle_watch(cx, calls, from, group, &[]);
                 }
-                Due::Deadline => self.inquire(id, Purpose::Deadline),
-                Due::Nothing | Due::Warning => {}
+                self.inquiries.handle_question(cx, calls, from, question);
+            }
+            StallMessage::Heard => self.inquiries.handle_heard(from, cx.now()),
+            StallMessage::Reply(question, blame) => {
+                self.inquiries.handle_reply(cx, calls, (from, question), *blame)
             }
         }
-        if self.requests.is_pending(id) {
-            self.schedule_check(id);
-        }
-    }
-
-    /// Ends a request that has waited for its whole timeout.
-    fn time_out(&mut self, id: RequestId, error: Error) {
-        let group = self.requests[id].group;
-        match self.requests[id].work {
-            Work::Leave => self.give_up_flush(self.now, error),
-            Work::Close => self.cut_off_closes(Some(group), self.now, error),
-            Work::Agreement => self.decide(group, false),
-            Work::Send { offer } if self.members(group).is_err() => {
-                self.drop_offer(offer, Err(error));
-            }
-            _ => self.fail(group, error),
-        }
-    }
-
-    /// Puts what an inquiry found into words.
-    fn stall(&self, id: RequestId, mut blame: Blame) -> Error {
-        let request = &self.requests[id];
-        let waited = request.patience.waited(self.now);
-        let local = self.local_party();
-        let wait = format!(
-            "{local} has waited {:.1} s in {}",
-            waited.as_secs_f64(),
-            self.describe(request)
-        );
-        if let Some(trouble) = blame.trouble.take() {
-            return trouble.with_note(wait);
-        }
-        // A peer may remember a time when this rank was stopped or starved.
-        blame.silent = blame.silent.iter().filter(|&rank| rank != self.me.id.rank).collect();
-        let mut culprits = blame.idle.clone();
-        culprits.merge(&blame.silent);
-        // A receive from anyone cannot tell which rank was to send, or ask past one that has left.
-        let deserted = culprits.is_empty() && !blame.left.is_empty();
-        let deadlock = culprits.is_empty() && !blame.waiting.is_empty();
-        if culprits.is_empty() && !deserted {
-            let awaited = self.awaited(request).into_iter();
-            culprits =
-                blame.waiting.iter().chain(awaited).filter(|&r| r != self.me.id.rank).collect();
-        }
-        let first = culprits.iter().next().map(|rank| self.party(rank));
-        let who = match &first {
-            None if self.awaited(request).is_empty() => "any rank".into(),
-            None => "a rank that waits for a message from anyone".into(),
-            Some(party) if culprits.len() == 1 => party.to_string(),
-            Some(_) => culprits.named(),
-        };
-        let mut error = Error::new(Cause::PeerStalled, format!("{wait} for {who}"))
-            .with_phase(Phase::Call)
-            .with_ranks(culprits)
-            .with_local(local)
-            .with_peer(first.unwrap_or_default());
-        error.evidence.elapsed = Some(waited);
-        let notes: [(&RankSet, &str); 4] = [
-            (&blame.idle, "running, and not in this call or any other"),
-            (&blame.silent, "does not answer, though its connections are still open"),
-            (&blame.waiting, "waiting in another call"),
-            (&blame.left, "no longer in the group"),
-        ];
-        for (ranks, state) in notes.into_iter().filter(|(ranks, _)| !ranks.is_empty()) {
-            error = error.with_note(format!("{}: {state}", ranks.named()));
-        }
-        let likely = match (deadlock, blame.silent.is_empty()) {
-            _ if deserted => {
-                "a rank left without sending that message, or the sender is stuck or cut off"
-            }
-            (true, _) => "a deadlock: these ranks wait for each other, in different calls",
-            (_, false) => {
-                "a process is stopped (by SIGSTOP, a debugger or a frozen cgroup) or swapping"
-            }
-            (_, true) => "a rank is slow, is stuck outside rankwire, or skips this call",
-        };
-        error.with_likely(likely).with_advice(
-            "look at its stack, or run `rankwire status` on its host; \
-             if it is only slow, raise RANKWIRE_TIMEOUT",
-        )
     }
 }

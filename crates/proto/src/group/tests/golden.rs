@@ -2,26 +2,28 @@
 
 use std::time::Duration;
 
-use super::{contact, pair};
+use zerocopy::IntoBytes;
+
+use super::{contact, encode, pair};
 use crate::error::{Icmp, Phase};
-use crate::group::link::Outbox;
-use crate::group::wire::{Blame, Call, CallKind, Control, Question, Topic};
-use crate::group::{Answer, Buffer, Collective, GroupId, LinkId, Machine, Node};
+use crate::group::wire::*;
+use crate::group::{Buffer, Collective, GroupId, LinkId, Machine, Node};
 use crate::judge::ListenerReport;
-use crate::{Cause, Error};
+use crate::{Cause, Error, SocketType};
 
 #[test]
 fn the_wire_format_is_unchanged() {
     let line = |(name, bytes): (String, Vec<u8>)| {
         format!("{name} {}\n", bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
     };
-    let now: String = controls().into_iter().chain(conversation()).map(line).collect();
+    let now: String =
+        controls().into_iter().chain(records()).chain(conversation()).map(line).collect();
     assert!(now == include_str!("golden.txt"), "it is now:\n{now}");
 }
 
 /// One of each control message, in its frame.
 fn controls() -> Vec<(String, Vec<u8>)> {
-    let group = GroupId(0x0102);
+    let group = GroupId::from_number(0x0102);
     let error = || Error::new(Cause::PeerExited, "gone");
     let mut full = error().with_phase(Phase::Call).with_note("n").with_likely("l").with_advice("a");
     full = full.with_local(contact(1).party()).with_peer(contact(2).party());
@@ -33,52 +35,77 @@ fn controls() -> Vec<(String, Vec<u8>)> {
     let question = |topic| Question { topic, depth: 8 };
     let [idle, silent, waiting, left] = [1, 2, 3, 4].map(|rank| [rank, 6, 7].into_iter().collect());
     let blame = Blame { idle, silent, waiting, left, trouble: Some(error()) };
-    let listening = Answer::Listening { report: ListenerReport::default(), moved_to: Some(80) };
-    let controls = [
-        Control::Register(contact(1)),
-        Control::Top { await_close: true },
-        Control::Attach(contact(2)),
-        Control::Attached,
-        Control::Unreachable(error()),
-        Control::Done,
-        Control::Overdue,
-        Control::Warning(error()),
-        Control::Offer { group, tag: -2, offer: 3, len: 300 },
-        Control::Pull { offer: 3, stream: 4 },
-        Control::Taken { offer: 3 },
-        Control::Credit(1 << 18),
-        Control::Watch { group, ancestors: vec![GroupId::WORLD] },
-        Control::Inquire(question(Topic::Call { group, number: 5, call })),
-        Control::Inquire(question(Topic::Anyone(group))),
-        Control::Heard,
-        Control::Reply(question(Topic::Message), Box::new(blame)),
-        Control::Ping,
-        Control::Ask { origin: 1, target: 2 },
-        Control::Answer { origin: 1, target: 2, answer: listening },
-        Control::Answer { origin: 1, target: 2, answer: Answer::Left },
-        Control::Answer { origin: 1, target: 2, answer: Answer::Unknown },
-        Control::Fail { group, error: full, dead: Some(2) },
-        Control::Aside("why".into()),
-        Control::Leave(group),
-        Control::Spare,
-        Control::Goodbye,
-        Control::RollCall { level: 2 },
-        Control::Present(Some(error())),
-        Control::WatchAll { group, ancestors: vec![GroupId::WORLD] },
-        Control::Confirm(300),
-        Control::Confirmed(300),
-        Control::Collect(group),
-        Control::Losses { group, errors: vec![error()] },
-        Control::Undecided { group, error: error(), is_poll: true },
-        Control::Decided { group, succeeded: true },
+    let listening = || Answer::Listening { report: ListenerReport::default(), moved_to: Some(80) };
+    let (ancestors, ip) = (|| vec![GroupId::WORLD], contact(1).addresses[0]);
+    let (one, two) = (contact(1).id, contact(2).id);
+    let answer = |answer| RouteMessage::Answer { origin: 1, target: 2, answer };
+    let controls: [Control; _] = [
+        ChannelMessage::Ack(300).into(),
+        ChannelMessage::AckRequest.into(),
+        ChannelMessage::Ping.into(),
+        ChannelMessage::Goodbye.into(),
+        ChannelMessage::Hangup(Some(error())).into(),
+        RouteMessage::Ask { origin: 1, target: 2, cannot_dial: true }.into(),
+        answer(listening()).into(),
+        answer(Answer::Alive).into(),
+        answer(Answer::Left).into(),
+        answer(Answer::Unknown).into(),
+        RouteMessage::Unroutable { origin: one, target: two, has_left: true }.into(),
+        RouteMessage::Lost(two, error()).into(),
+        TunnelMessage::Open(3, SocketType::BOOTSTRAP).into(),
+        TunnelMessage::Credit(3, 1 << 16).into(),
+        TunnelMessage::End(3).into(),
+        TunnelMessage::Reset(3).into(),
+        RootMessage::Register(contact(1), Some(ip)).into(),
+        RootMessage::SeenAt(ip).into(),
+        RootMessage::Top { await_close: true }.into(),
+        RootMessage::Attach(contact(2)).into(),
+        RootMessage::Unreachable(error()).into(),
+        RootMessage::AskTop.into(),
+        RootMessage::TopAnswers(listening()).into(),
+        RootMessage::Relay(contact(2)).into(),
+        RootMessage::Relaying.into(),
+        RootMessage::Done.into(),
+        RootMessage::Closed.into(),
+        JoinMessage::Overdue.into(),
+        JoinMessage::Heard.into(),
+        JoinMessage::Warning(error()).into(),
+        JoinMessage::RollCall { level: 2 }.into(),
+        JoinMessage::Present(Some(error())).into(),
+        MailMessage::Offer { group, tag: -2, offer: 3, len: 300 }.into(),
+        MailMessage::Pull { offer: 3, stream: 4 }.into(),
+        MailMessage::Taken { offer: 3 }.into(),
+        MailMessage::Credit(1 << 18).into(),
+        MailMessage::Collect(group).into(),
+        StallMessage::Watch { group, ancestors: ancestors() }.into(),
+        StallMessage::WatchAll { group, ancestors: ancestors() }.into(),
+        StallMessage::Inquire(question(Topic::Call { group, number: 5, call })).into(),
+        StallMessage::Inquire(question(Topic::Anyone(group))).into(),
+        StallMessage::Heard.into(),
+        StallMessage::Reply(question(Topic::Message), Box::new(blame)).into(),
+        GroupMessage::Fail { group, error: full, dead: Some(2) }.into(),
+        GroupMessage::Aside("why".into()).into(),
+        GroupMessage::Leave(group).into(),
+        ShrinkMessage::Losses { group, errors: vec![error()] }.into(),
+        ShrinkMessage::Undecided { group, error: error(), is_poll: true }.into(),
+        ShrinkMessage::Decided { group, succeeded: true }.into(),
     ];
-    let encode = |control: &Control| {
-        let mut outbox = Outbox::default();
-        outbox.push_control(control);
-        let name = format!("{control:?}").chars().take_while(char::is_ascii_alphabetic).collect();
-        (name, outbox.pop().unwrap().to_vec())
+    let name = |control: &Control| {
+        let shown = format!("{control:?}").replacen('(', "-", 1);
+        shown.chars().take_while(|&it| it.is_ascii_alphabetic() || it == '-').collect()
     };
-    controls.iter().map(encode).collect()
+    controls.into_iter().map(|control| (name(&control), encode(control))).collect()
+}
+
+/// What starts a TCP link, and a relayed frame's payload.
+fn records() -> [(String, Vec<u8>); 2] {
+    let position = Preamble { offset: 0x0102.into(), received: 0x0304.into() };
+    let [from, to] = [1, 2].map(|rank| u64::from(contact(rank).id).into());
+    let envelope = Envelope { from, to, position, wants_ack: 1 };
+    [
+        ("Preamble".into(), position.as_bytes().into()),
+        ("Envelope".into(), envelope.as_bytes().into()),
+    ]
 }
 
 /// What two ranks say to each other, which covers every other kind of frame.

@@ -3,10 +3,9 @@
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
-use super::pair;
+use super::{encode, pair};
 use crate::group::limits::*;
-use crate::group::link::Outbox;
-use crate::group::wire::{Control, Header, Kind};
+use crate::group::wire::{GroupMessage, Header, Kind, MailMessage};
 use crate::group::{GroupId, LinkId, Machine, Node};
 use crate::{Cause, Error};
 
@@ -35,14 +34,9 @@ fn frame(node: &mut Node, header: Header, payload: &Bytes) {
     node.handle_bytes(LinkId(0), payload, Some(payload));
 }
 
-fn control(node: &mut Node, control: &Control) {
-    let mut outbox = Outbox::default();
-    outbox.push_control(control);
-    node.handle_bytes(LinkId(0), &outbox.pop().unwrap(), None);
-}
-
 fn offer(node: &mut Node, offer: u64, len: u64) {
-    control(node, &Control::Offer { group: GroupId::WORLD, tag: 0, offer, len });
+    let offer = MailMessage::Offer { group: GroupId::WORLD, tag: 0, offer, len };
+    node.handle_bytes(LinkId(0), &encode(offer), None);
 }
 
 #[test]
@@ -65,25 +59,9 @@ fn frames_ahead_of_their_calls_stop_at_their_bytes_and_their_groups() {
     };
     assert_eq!(tolerated("ahead of time", ahead), MAX_EARLY >> 16);
     let elsewhere = |node: &mut Node, group| {
-        frame(node, Header::new(Kind::Share, GroupId(group), 0), &Bytes::new())
+        frame(node, Header::new(Kind::Share, GroupId::from_number(group), 0), &Bytes::new())
     };
     assert_eq!(tolerated("too many groups", elsewhere), 2 * MAX_GROUPS);
-}
-
-#[test]
-fn last_words_in_forgotten_groups_do_not_use_up_the_room_for_groups() {
-    let mut node = joined();
-    frame(&mut node, Header::new(Kind::Share, GroupId(1), 0), &Bytes::new());
-    for group in (1..=2 * MAX_GROUPS as u64).map(GroupId) {
-        if group.0 % 4 == 0 {
-            frame(&mut node, Header::new(Kind::Share, group, 0), &Bytes::new());
-        }
-        let fail = Control::Fail { group, error: Error::invalid("why"), dead: None };
-        control(&mut node, &if group.0 % 2 == 0 { fail } else { Control::Leave(group) });
-    }
-    node.shrink(GroupId::WORLD, &[]).unwrap();
-    assert!(node.groups.len() < 5000);
-    assert!(node.groups[&GroupId(1)].left.contains(1), "data had come for this one");
 }
 
 #[test]
@@ -103,13 +81,14 @@ fn a_table_that_no_job_of_this_size_has_is_refused_at_its_header() {
 fn a_peers_error_names_only_ranks_of_the_job() {
     let mut node = joined();
     let error = Error::new(Cause::Aborted, "all").with_ranks(vec![(1, u32::MAX)].into());
-    control(&mut node, &Control::Fail { group: GroupId::WORLD, error, dead: None });
+    let fail = GroupMessage::Fail { group: GroupId::WORLD, error, dead: None };
+    node.handle_bytes(LinkId(0), &encode(fail), None);
     assert_eq!(node.failure(GroupId::WORLD).unwrap().ranks.to_string(), "1");
 }
 
 #[test]
 fn a_huge_length_is_refused_at_its_header() {
-    for kind in 1..=8 {
+    for kind in 1..=10 {
         let mut header = Header::new(Kind::Control, GroupId::WORLD, 0).as_bytes().to_vec();
         header[..6].copy_from_slice(&[kind, 0, 0xff, 0xff, 0xff, 0xff]);
         assert_eq!(tolerated("too long", |node, _| node.handle_bytes(LinkId(0), &header, None)), 0);

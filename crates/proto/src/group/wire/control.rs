@@ -1,76 +1,137 @@
-//! The rare messages, which are encoded with postcard. Their order here is part of the wire format.
+//! The rare messages, by the component that handles them. They are encoded with postcard, so their
+//! order here is part of the wire format.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Violation};
-use crate::error::Party;
-use crate::group::GroupId;
-use crate::judge::ListenerReport;
-use crate::{Error, RankSet};
+use super::{Answer, Blame, Contact, Question, Violation};
+use crate::group::ids::{GroupId, PeerId};
+use crate::{Error, SocketType};
 
-/// A rank in one join. The nonce tells it from the same rank of another join, and a retry from a
-/// second process that claims the rank.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct PeerId {
-    /// The rank that it joins as.
-    pub rank: u32,
-    /// Drawn at random for each join.
-    pub nonce: u32,
+macro_rules! controls {
+    ($($variant:ident($message:ident),)+) => {
+        #[derive(Debug, Serialize, Deserialize)]
+        pub(crate) enum Control {
+            $($variant($message),)+
+        }
+
+        $(impl From<$message> for Control {
+            fn from(message: $message) -> Self {
+                Self::$variant(message)
+            }
+        })+
+    };
 }
 
-/// Who a rank is, and where it listens.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Contact {
-    /// The id that its listeners answer to.
-    pub id: PeerId,
-    /// Its host's name, which is only a label.
-    pub host: String,
-    /// Its process id.
-    pub pid: u32,
-    /// Its addresses, best first. A rank that does not lead its host may leave them to its leader.
-    pub addresses: Vec<IpAddr>,
-    /// The port of its listener, or 0 if it has only a Unix socket.
-    pub port: u16,
-    /// The port of its listener that is bound to the named device, or 0 if there is none.
-    pub device_port: u16,
+controls! {
+    Channel(ChannelMessage),
+    Route(RouteMessage),
+    Tunnel(TunnelMessage),
+    Root(RootMessage),
+    Join(JoinMessage),
+    Mail(MailMessage),
+    Stall(StallMessage),
+    Group(GroupMessage),
+    Shrink(ShrinkMessage),
 }
 
-/// What the tree says of a rank that cannot be dialled.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Answer {
-    /// It is alive.
-    Listening {
-        /// What its listener sees.
-        report: ListenerReport,
-        /// Another port that it has opened, in case the first is captured.
-        moved_to: Option<u16>,
-    },
-    /// It has closed its groups.
-    Left,
-    /// The tree no longer reaches it.
-    Unknown,
-}
-
+/// About the channel that carries it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(in crate::group) enum Control {
-    // Between a host's leader and the root.
-    Register(Contact),
-    /// The receiver tops the tree. With `await_close`, it releases nobody until the root is gone.
+pub(crate) enum ChannelMessage {
+    /// The sender has received this many bytes, so the receiver need keep them no longer.
+    Ack(u64),
+    AckRequest,
+    /// Needs no answer: the acknowledgement from the peer's kernel is the point.
+    Ping,
+    /// The sender is leaving. It waits for a `Hangup`.
+    Goodbye,
+    /// The sender takes nothing more: it has had our goodbye, or has given us up for this reason.
+    Hangup(Option<Error>),
+}
+
+/// Passed from hop to hop, as relayed frames are.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum RouteMessage {
+    /// Is `target` alive? With `cannot_dial`, it also looks for another way to be reached.
+    Ask {
+        origin: u32,
+        target: u32,
+        cannot_dial: bool,
+    },
+    Answer {
+        origin: u32,
+        target: u32,
+        answer: Answer,
+    },
+    /// A relayed frame could go no further.
+    Unroutable {
+        origin: PeerId,
+        target: PeerId,
+        has_left: bool,
+    },
+    /// From the root: it has lost a leader that it relayed for.
+    Lost(PeerId, Error),
+}
+
+/// About a connection of the caller's that a channel carries.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum TunnelMessage {
+    Open(u64, SocketType),
+    /// The receiver may send this many more bytes.
+    Credit(u64, u32),
+    /// The sender's side has shut down its writes.
+    End(u64),
+    /// The sender's side takes nothing more.
+    Reset(u64),
+}
+
+/// Between a host's leader and the root. A leader that has attached directly says goodbye.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum RootMessage {
+    /// A leader, and the address at which it has reached the root.
+    Register(Contact, Option<IpAddr>),
+    /// The leader's packets come from this address, which it has not advertised.
+    SeenAt(IpAddr),
+    /// The receiver tops the tree. With `await_close`, it releases nobody until `Closed`.
     Top {
         await_close: bool,
     },
     Attach(Contact),
-    Attached,
+    /// A leader cannot dial its parent. The root passes that on to the top.
     Unreachable(Error),
+    /// Asks the top what its listener sees.
+    AskTop,
+    TopAnswers(Answer),
+    /// Attach to this parent by way of the root.
+    Relay(Contact),
+    /// The sender does so.
+    Relaying,
+    /// Every rank is in.
     Done,
+    /// The root no longer listens.
+    Closed,
+}
 
-    // On the tree, during the join.
+/// On the tree, during the join.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum JoinMessage {
+    /// The sender, or a rank below it, is at its deadline.
     Overdue,
+    /// Shows that the sender runs, while the verdict may take longer.
+    Heard,
     Warning(Error),
+    /// Asks a leader, which is this far below the top, whether it and those under it still run.
+    RollCall {
+        level: u8,
+    },
+    /// The answer, which names one that does not.
+    Present(Option<Error>),
+}
 
-    // Messages that wait at the sender until they are claimed.
+/// About messages that wait at the sender until they are claimed.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum MailMessage {
     Offer {
         group: GroupId,
         tag: i32,
@@ -85,10 +146,20 @@ pub(in crate::group) enum Control {
         offer: u64,
     },
     Credit(u32),
+    /// The sender is closing the group, so the receiver should fetch what it has been offered.
+    Collect(GroupId),
+}
 
-    // Finding out why a wait is long.
+/// For finding out why a wait is long.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum StallMessage {
     /// Asks for a `Leave` if the receiver has closed the group, or can no longer make it.
     Watch {
+        group: GroupId,
+        ancestors: Vec<GroupId>,
+    },
+    /// A `Watch` for a receive from anyone, which goes on along the group's tree.
+    WatchAll {
         group: GroupId,
         ancestors: Vec<GroupId>,
     },
@@ -96,19 +167,12 @@ pub(in crate::group) enum Control {
     /// Shows that the sender runs, while the real answer may take longer.
     Heard,
     Reply(Question, Box<Blame>),
-    /// Needs no answer: the acknowledgement from the peer's kernel is the point.
-    Ping,
-    Ask {
-        origin: u32,
-        target: u32,
-    },
-    Answer {
-        origin: u32,
-        target: u32,
-        answer: Answer,
-    },
+}
 
-    // Ending.
+/// How a group ends.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum GroupMessage {
+    /// `dead` is the rank whose loss is the cause, if that is so.
     Fail {
         group: GroupId,
         error: Error,
@@ -117,42 +181,21 @@ pub(in crate::group) enum Control {
     /// A group that the receiver is not in has failed, so the sender may soon exit.
     Aside(String),
     Leave(GroupId),
-    /// Both ranks dialled at once, and the sender sends on the other connection.
-    Spare,
-    Goodbye,
+}
 
-    // Before the top says that ranks are missing.
-    /// Asks a leader, which is this far below the top, whether it and those under it still run.
-    RollCall {
-        level: u8,
-    },
-    /// The answer, which names one that does not.
-    Present(Option<Error>),
-
-    /// A `Watch` for a receive from anyone, which goes on along the group's tree.
-    WatchAll {
-        group: GroupId,
-        ancestors: Vec<GroupId>,
-    },
-
-    // While the sender closes a group.
-    /// Asks the receiver to say that it has read the link's frames up to this offset.
-    Confirm(u64),
-    Confirmed(u64),
-    /// Asks the receiver to fetch the messages that it has been offered in the group.
-    Collect(GroupId),
-
-    // Shrinking a group whose ranks die.
+/// For shrinking a group whose ranks die.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ShrinkMessage {
     /// The members that the sender knows to be gone, each in the `ranks` of an error.
     Losses {
         group: GroupId,
         errors: Vec<Error>,
     },
     /// The barrier of the shrink to this group has failed at the sender. Did the shrink succeed?
+    /// With `is_poll`, the sender decides for everyone, and needs an answer at once.
     Undecided {
         group: GroupId,
         error: Error,
-        /// The sender decides for everyone, and needs an answer at once.
         is_poll: bool,
     },
     Decided {
@@ -161,99 +204,34 @@ pub(in crate::group) enum Control {
     },
 }
 
-/// Asks a peer who, on its side, holds up a wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(in crate::group) struct Question {
-    pub topic: Topic,
-    /// How many more times it may be passed from one waiting call to another.
-    pub depth: u8,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(in crate::group) enum Topic {
-    /// Who has not made this call? `call` is the asker's own, if it has made it.
-    Call { group: GroupId, number: u64, call: Option<Call> },
-    /// Why have you not sent, or claimed, a message?
-    Message,
-    /// Who, on your side of this group's tree, may owe a message to a receive from anyone?
-    Anyone(GroupId),
-}
-
-/// Who holds up a wait.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(in crate::group) struct Blame {
-    /// Ranks that run, and wait for nobody.
-    pub idle: RankSet,
-    /// Ranks that do not answer.
-    pub silent: RankSet,
-    /// Ranks that are themselves waiting, in some other call.
-    pub waiting: RankSet,
-    /// Ranks that have closed the group.
-    pub left: RankSet,
-    /// A fault of the network on the way, or a stall that has already failed a call there.
-    pub trouble: Option<Error>,
-}
-
-impl From<PeerId> for u64 {
-    fn from(id: PeerId) -> u64 {
-        u64::from(id.nonce) << 32 | u64::from(id.rank)
-    }
-}
-
-impl From<u64> for PeerId {
-    fn from(id: u64) -> PeerId {
-        PeerId { rank: id as u32, nonce: (id >> 32) as u32 }
-    }
-}
-
-impl Contact {
-    /// This rank, as errors name it.
-    pub fn party(&self) -> Party {
-        let address = self.addresses.first().filter(|_| self.port != 0);
-        Party {
-            rank: Some(self.id.rank),
-            host: Some(self.host.clone()),
-            pid: Some(self.pid),
-            address: address.map(|&ip| SocketAddr::new(ip, self.port)),
-            interface: None,
-        }
-    }
-}
-
 impl Control {
-    pub(in crate::group) fn parse(bytes: &[u8]) -> Result<Self, Violation> {
-        postcard::from_bytes(bytes).or(Err(Violation("a malformed control message")))
-    }
-
-    /// Drops the ranks that the job does not have. A few bytes can name billions, and callers list
+    /// Ranks from `nranks` on are dropped from it: a few bytes can name billions, and callers list
     /// them.
-    pub(in crate::group) fn within(mut self, nranks: u32) -> Self {
-        let sets = match &mut self {
-            Self::Fail { error, .. } | Self::Undecided { error, .. } => vec![&mut error.ranks],
-            Self::Losses { errors, .. } => errors.iter_mut().map(|it| &mut it.ranks).collect(),
-            Self::Reply(_, blame) => {
-                let Blame { idle, silent, waiting, left, trouble } = &mut **blame;
-                let named = trouble.as_mut().map(|trouble| &mut trouble.ranks);
-                [idle, silent, waiting, left].into_iter().chain(named).collect()
+    pub(crate) fn parse(bytes: &[u8], nranks: u32) -> Result<Self, Violation> {
+        let mut control =
+            postcard::from_bytes(bytes).or(Err(Violation("a malformed control message")))?;
+        let errors = match &mut control {
+            Self::Group(GroupMessage::Fail { error, .. })
+            | Self::Shrink(ShrinkMessage::Undecided { error, .. })
+            | Self::Channel(ChannelMessage::Hangup(Some(error)))
+            | Self::Route(RouteMessage::Lost(_, error))
+            | Self::Root(RootMessage::Unreachable(error))
+            | Self::Join(JoinMessage::Warning(error) | JoinMessage::Present(Some(error))) => {
+                std::slice::from_mut(error)
             }
-            _ => Vec::new(),
+            Self::Shrink(ShrinkMessage::Losses { errors, .. }) => errors,
+            Self::Stall(StallMessage::Reply(_, blame)) => {
+                let Blame { idle, silent, waiting, left, trouble } = &mut **blame;
+                for ranks in [idle, silent, waiting, left] {
+                    ranks.retain_below(nranks);
+                }
+                trouble.as_mut_slice()
+            }
+            _ => &mut [],
         };
-        sets.into_iter().for_each(|set| set.retain_below(nranks));
-        self
-    }
-}
-
-impl Blame {
-    /// Whether the chain of waits has been followed to something that explains it.
-    pub(in crate::group) fn has_culprit(&self) -> bool {
-        !self.idle.is_empty() || !self.silent.is_empty() || self.trouble.is_some()
-    }
-
-    pub(in crate::group) fn merge(&mut self, other: Blame) {
-        self.idle.merge(&other.idle);
-        self.silent.merge(&other.silent);
-        self.waiting.merge(&other.waiting);
-        self.left.merge(&other.left);
-        self.trouble = self.trouble.take().or(other.trouble);
+        for error in errors {
+            error.ranks.retain_below(nranks);
+        }
+        Ok(control)
     }
 }

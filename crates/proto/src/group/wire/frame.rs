@@ -7,14 +7,16 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use super::Violation;
-use crate::group::GroupId;
+use crate::codec::FrameHeader;
+use crate::group::ids::GroupId;
 use crate::group::limits::{CHUNK, EAGER, MAX_RANKS, SMALL_COLLECTIVE};
 
-pub(in crate::group) const HEADER_LEN: usize = size_of::<Header>();
+/// The most of a channel's bytes, or of a relayed connection's, that one frame carries.
+pub(crate) const MAX_CARRIED: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(u8)]
-pub(in crate::group) enum Kind {
+pub(crate) enum Kind {
     /// One encoded `Control`.
     Control = 1,
     /// Encoded `Arrival`s, on their way to the top.
@@ -31,6 +33,10 @@ pub(in crate::group) enum Kind {
     Result = 7,
     /// The next bytes that the schedule of call `number` moves between these two ranks.
     CallChunk = 8,
+    /// An [`Envelope`](super::Envelope), and bytes of the channel between the ranks that it names.
+    Relay = 9,
+    /// The next bytes of relayed connection `number`.
+    Tunnel = 10,
 }
 
 #[derive(
@@ -49,7 +55,7 @@ pub(in crate::group) enum Kind {
     Unaligned,
 )]
 #[repr(u8)]
-pub(in crate::group) enum CallKind {
+pub(crate) enum CallKind {
     #[default]
     Barrier = 0,
     Broadcast = 1,
@@ -61,7 +67,7 @@ pub(in crate::group) enum CallKind {
 
 /// A collective and those of its arguments that all ranks must agree on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(in crate::group) struct Call {
+pub(crate) struct Call {
     pub kind: CallKind,
     pub root: u32,
     /// Bytes, or a digest of the sizes where they differ by rank.
@@ -70,8 +76,8 @@ pub(in crate::group) struct Call {
 
 #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(in crate::group) struct Header {
-    pub kind: Kind,
+pub(crate) struct Header {
+    kind: Kind,
     call: CallKind,
     len: U32,
     group: U64,
@@ -82,7 +88,7 @@ pub(in crate::group) struct Header {
 
 impl Kind {
     /// Whether the payload goes straight to a caller's buffer, and is never held whole.
-    pub(in crate::group) fn is_chunk(self) -> bool {
+    pub(crate) fn is_chunk(self) -> bool {
         matches!(self, Kind::MessageChunk | Kind::CallChunk)
     }
 
@@ -95,55 +101,70 @@ impl Kind {
             // At worst, each byte of a share is a run of its own.
             Kind::Share => 9 * SMALL_COLLECTIVE,
             Kind::Result => SMALL_COLLECTIVE,
+            Kind::Relay => size_of::<super::Envelope>() + MAX_CARRIED,
+            Kind::Tunnel => MAX_CARRIED,
             Kind::CheckIns | Kind::MessageChunk | Kind::CallChunk => CHUNK,
         }
     }
 }
 
 impl Header {
-    pub(in crate::group) fn new(kind: Kind, group: GroupId, number: u64) -> Self {
+    pub(crate) fn new(kind: Kind, group: GroupId, number: u64) -> Self {
         Self {
             kind,
             call: CallKind::default(),
             len: 0.into(),
-            group: group.0.into(),
+            group: group.number().into(),
             number: number.into(),
             root: 0.into(),
             size: 0.into(),
         }
     }
 
-    pub(in crate::group) fn with_call(self, call: Call) -> Self {
+    pub(crate) fn with_call(self, call: Call) -> Self {
         Self { call: call.kind, root: call.root.into(), size: call.size.into(), ..self }
     }
 
-    pub(in crate::group) fn with_len(self, len: usize) -> Self {
+    pub(crate) fn with_len(self, len: usize) -> Self {
         debug_assert!(len <= self.kind.max_len());
         Self { len: (len as u32).into(), ..self }
     }
 
-    pub(in crate::group) fn parse(bytes: &[u8]) -> Result<Self, Violation> {
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) fn group(&self) -> GroupId {
+        GroupId::from_number(self.group.get())
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        self.number.get()
+    }
+
+    pub(crate) fn call(&self) -> Call {
+        Call { kind: self.call, root: self.root.get(), size: self.size.get() }
+    }
+}
+
+impl FrameHeader for Header {
+    const LEN: usize = size_of::<Self>();
+    type Error = Violation;
+
+    fn parse(bytes: &[u8]) -> Result<Self, Violation> {
         let header = Self::try_read_from_bytes(bytes).or(Err(Violation("an unknown frame")))?;
-        if header.len() > header.kind.max_len() {
+        if header.payload_len() > header.kind.max_len() {
             return Err(Violation("a frame that is too long"));
         }
         Ok(header)
     }
 
-    pub(in crate::group) fn len(&self) -> usize {
+    fn payload_len(&self) -> usize {
         self.len.get() as usize
     }
 
-    pub(in crate::group) fn group(&self) -> GroupId {
-        GroupId(self.group.get())
-    }
-
-    pub(in crate::group) fn number(&self) -> u64 {
-        self.number.get()
-    }
-
-    pub(in crate::group) fn call(&self) -> Call {
-        Call { kind: self.call, root: self.root.get(), size: self.size.get() }
+    fn is_streamed(&self) -> bool {
+        self.kind.is_chunk()
     }
 }
 

@@ -200,7 +200,7 @@ impl<S: Default, F> Session<S, F> {
             _ => Cause::PeerExited,
         };
         let farewell = Refusal::new(cause, reason.to_string());
-        self.outbox.push(Header::new(Kind::Goodbye, 0), &farewell.encode(), Vec::new());
+        Header::new(Kind::Goodbye, 0).push(&mut self.outbox, &farewell.encode(), Vec::new());
     }
 
     fn ticket(&self, header: &Header) -> u64 {
@@ -344,7 +344,7 @@ impl<S: Default, F> Session<S, F> {
 
     fn reply(&mut self, header: Header, bytes: Bytes, fds: Vec<F>) {
         if header.kind == Kind::Call {
-            self.outbox.push_shared(Header { kind: Kind::Reply, ..header }, bytes, fds);
+            Header { kind: Kind::Reply, ..header }.push_shared(&mut self.outbox, bytes, fds);
         }
     }
 
@@ -362,7 +362,11 @@ impl<S: Default, F> Session<S, F> {
         if header.kind == Kind::Post {
             return host.post_failed(header.op, refusal);
         }
-        self.outbox.push(Header { kind: Kind::Refusal, ..header }, &refusal.encode(), Vec::new());
+        Header { kind: Kind::Refusal, ..header }.push(
+            &mut self.outbox,
+            &refusal.encode(),
+            Vec::new(),
+        );
     }
 }
 
