@@ -2,6 +2,9 @@
 //! clear and encrypted.
 
 mod direct;
+mod forwarder;
+mod relayed;
+mod resumed;
 
 use rankwire_tests::{Host, Job, Lab, Outcome};
 
@@ -22,6 +25,17 @@ fn cable(lab: &Lab, ends: [(&Host, &str, &str); 2]) {
     for (host, nic, address) in ends {
         host.add_nic(nic, &switch, &[address]);
     }
+}
+
+/// Two hosts, 10.1.0.1 and 10.2.0.1, and the router between them.
+fn routed_pair(lab: &Lab) -> ([Host; 2], Host) {
+    let (pair, router) = (hosts(lab), lab.router("router"));
+    for (host, n) in pair.iter().zip(1..) {
+        let port = (&router, &*format!("port{n}"), &*format!("10.{n}.0.254/24"));
+        cable(lab, [(host, "eth0", &format!("10.{n}.0.1/24")), port]);
+        host.route(&format!("default via 10.{n}.0.254"));
+    }
+    (pair, router)
 }
 
 /// Makes `name` mean `ip` on `host`.
