@@ -202,6 +202,13 @@ fn rare_races() {
     ]);
 }
 
+/// A check-in passes its leader's word to the root; a follower dies at the join's deadline; a second
+/// rank 0 loses the root; and a reset meets an outage.
+#[test]
+fn rare_races_in_the_join() {
+    assert_true_causes(&[1_004_411, 1_018_986, 1_008_875, 1_014_711]);
+}
+
 #[test]
 fn a_send_to_a_rank_that_failed_in_the_split_names_the_first_cause() {
     assert_true_causes(&[70_049_681]);

@@ -85,7 +85,7 @@ impl Dial {
 
     pub(super) fn note_connected(&mut self, socket: SocketId) {
         for path in self.paths.iter_mut().filter(|path| path.socket == Some(socket)) {
-            path.is_connected = true;
+            (path.is_connected, path.silent_since) = (true, 0);
         }
     }
 

@@ -74,6 +74,7 @@ impl Case<'_> {
             Cause::LinkLost => {
                 let cannot_dial =
                     facts.is_firewalled(witness, peer) || facts.is_rejected(witness, peer);
+                let cannot_dial = cannot_dial || witness == facts.root();
                 let has_ended = facts.ending(peer).gone_at.is_some_and(|at| at <= self.at);
                 true_if(
                     facts.is_cut_off(witness, peer) || cannot_dial && has_ended,

@@ -128,17 +128,16 @@ pub(super) fn handle_loss(
     mut error: Error,
     was_unheard: bool,
 ) {
-    if error.cause == Cause::PeerExited {
+    // With its relay gone, nothing says whether it has itself gone over an earlier failure.
+    let may_be_echo = error.cause == Cause::Refused || !error.ranks.contains(rank);
+    let earlier = cx.groups().world_failure().or(cx.groups().late_failure());
+    if let Some(earlier) = earlier.filter(|_| may_be_echo) {
+        error = earlier.clone().with_note(&error.summary);
+    } else if error.cause == Cause::PeerExited {
         error = cx.departures().add_last_words(rank, error, cx.now());
         if was_unheard {
             error = cx.first_cause(WORLD, error);
         }
-    } else if error.cause == Cause::Refused {
-        // With no relay left, nothing says whether it has gone over an earlier failure.
-        error = cx
-            .groups()
-            .world_failure()
-            .map_or(error.clone(), |first| first.clone().with_note(&error.summary));
     }
     let is_news = cx.groups().world_failure().is_none() && !cx.has_left(WORLD, rank);
     mark_dead(cx, calls, rank, error);

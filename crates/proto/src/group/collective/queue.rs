@@ -296,7 +296,7 @@ impl Queue {
                 return self.check_leavers(cx);
             };
             let Running { request, buffer, purpose, transfer, group, sent, .. } = finished;
-            for (rank, end) in sent {
+            for &(rank, end) in sent.iter().chain(transfer.iter().flat_map(|it| it.copy_ends())) {
                 cx.groups_mut().note_sent(group, rank, end, false);
             }
             if let Some(mut transfer) = transfer {

@@ -13,6 +13,9 @@ use crate::{Result, memory};
 /// A plan lists places in the buffer, so it grows with it, at about this ratio for an alltoall.
 const BYTES_PER_PLAN_BYTE: usize = 64;
 
+/// Up to this much is copied to its channel, which costs less than waiting to hear that it has come.
+const WORTH_A_COPY: usize = 32 << 10;
+
 /// A plan whose peers are world ranks, and how far it has come.
 #[derive(Default)]
 pub(super) struct Transfer {
@@ -22,6 +25,9 @@ pub(super) struct Transfer {
     flows: Map<u32, usize>,
     /// Every peer that has been sent any.
     receivers: Set<u32>,
+    /// How many bytes have been copied, and where each copy ends on its channel.
+    copied: usize,
+    copy_ends: Vec<(u32, u64)>,
 }
 
 impl Transfer {
@@ -95,6 +101,14 @@ impl Transfer {
                 None => return true,
                 Some(Step::Await(..) | Step::Flush) => {}
                 Some(Step::Copy(from, to)) => cx.memory(buffer).copy_across(from, to),
+                Some(Step::Send(peer, spans)) if self.may_copy(peer, spans.len()) => {
+                    let bytes = cx.memory(buffer).gather(&spans).collect::<Vec<_>>().concat();
+                    self.copied += bytes.len();
+                    if let Some(sender) = cx.sender(peer) {
+                        sender.push_shared(header, &bytes.into());
+                        self.copy_ends.push((peer, sender.mark_needed()));
+                    }
+                }
                 Some(Step::Send(peer, spans)) => {
                     *self.flows.entry(peer).or_default() += 1;
                     self.receivers.insert(peer);
@@ -104,6 +118,16 @@ impl Transfer {
                 }
             }
         }
+    }
+
+    /// Where the frames that were copied end, each on the channel to a rank.
+    pub(super) fn copy_ends(&self) -> &[(u32, u64)] {
+        &self.copy_ends
+    }
+
+    /// A copy must not pass a flow to the same peer.
+    fn may_copy(&self, peer: u32, len: usize) -> bool {
+        len <= WORTH_A_COPY && self.copied < CHUNK && !self.flows.contains_key(&peer)
     }
 
     /// Stops every write from the call's memory.

@@ -140,6 +140,10 @@ impl Directory {
     /// Who is at the other end of a channel. A root in a rank's process is named as that rank.
     pub(super) fn party_of(&self, peer: PeerId) -> Party {
         match (peer, self.root) {
+            // We may be a second claimant to its rank.
+            (PeerId::ROOT, Some(root)) if root.rank == self.rank() => {
+                Party { rank: Some(root.rank), ..Party::default() }
+            }
             (PeerId::ROOT, Some(root)) if root.rank != peer.rank => self.party(root.rank),
             (PeerId::ROOT, _) => root_party(),
             _ => match self.contact(peer) {

@@ -404,13 +404,11 @@ impl Channel {
         Ok(if self.is_closed() { Bytes::new() } else { fresh })
     }
 
-    /// Acknowledges what has come, if that is much or if the peer waits for it. Returns whether so.
-    pub(super) fn ack_if_due(&mut self, is_awaited: bool) -> bool {
-        let is_due = !self.is_local && (is_awaited || self.receiver.unreported() >= ACK_ALONE);
-        if is_due {
+    /// Acknowledges what has come, if that is much.
+    pub(super) fn ack_if_due(&mut self) {
+        if !self.is_local && self.receiver.unreported() >= ACK_ALONE {
             self.send_ack();
         }
-        is_due
     }
 
     pub(super) fn handle_message(
@@ -708,7 +706,7 @@ impl Channel {
             self.report_relay(io);
         }
         if is_over {
-            io.hosts.given_up.insert(io.host_of(self.peer));
+            io.give_up_dialling(self.peer);
             self.stop_dial(io, None);
         }
     }

@@ -78,7 +78,7 @@ impl Connects {
             let finding = io.error(PathFault::Relayed { peer, hop, trouble: dial.diagnosis(io) });
             io.act(Action::Finding(finding));
         }
-        io.hosts.given_up.insert(host);
+        io.give_up_dialling(peer);
         tunnels.open(io, peer, dial.socket_type(), ticket);
         self.end(io, ticket, Ok(()));
     }

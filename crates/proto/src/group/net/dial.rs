@@ -1,6 +1,7 @@
 //! The search for a route to one peer, and the verdict on a peer whose link has ended.
 //!
-//! The socket layer retries a dial for as long as it is open. This decides what a dial that keeps
+//! The socket layer retries a dial until it is closed, or until NCCL_SOCKET_RETRY_CNT is used up.
+//! This decides what a dial that keeps
 //! failing means: it asks the tree about the peer, and then relays, waits on, or gives the peer up.
 
 use std::time::{Duration, Instant};
@@ -245,7 +246,9 @@ impl Dial {
     /// What is wrong so far, unless the dial is young or its peer only slow.
     pub(super) fn trouble(&self, io: &Io) -> Option<Error> {
         let is_young = self.status() == Status::Mute && self.age(io) < self.failing_after(io);
-        if is_young || self.seen.is_none() && self.link.is_some() {
+        // A Unix socket has no path, and the verdict on its peer is about to come.
+        let is_pending = self.is_local && self.reason != Reason::FirstUse;
+        if is_young || is_pending || self.seen.is_none() && self.link.is_some() {
             return None;
         }
         Some(self.diagnosis(io))
@@ -375,7 +378,7 @@ impl Dial {
                 refused_for_long?
             }
             (Ending::Closed, _) => self.started + AWAIT_REDIAL,
-            (Ending::Reset(_), _) if is_root => self.started + AWAIT_LATE_REDIAL,
+            (Ending::Reset(_) | Ending::Dropped, _) if is_root => self.started + AWAIT_LATE_REDIAL,
             (Ending::Reset(_) | Ending::Dropped, _) => return None,
         };
         Some(gone_at.max(self.started + await_cause))
@@ -395,6 +398,12 @@ impl Dial {
     fn verdict_on_peer(&self, io: &Io) -> Verdict {
         let peer = self.peer;
         let (ending, was_unheard) = match self.reason {
+            // The root dials nobody, so after a reset it cannot tell a death from a lost path.
+            Reason::Broken(Break { ending: Ending::Reset(_) | Ending::Dropped, .. })
+                if io.directory.me().id == PeerId::ROOT =>
+            {
+                return Verdict::Dead(self.diagnosis(io));
+            }
             Reason::Broken(broken) => (broken.ending, broken.was_unheard),
             Reason::Silent => (Ending::Dropped, false),
             Reason::FirstUse | Reason::RelayLost => {
@@ -495,7 +504,7 @@ impl Dial {
         }
         let mut contact = io.directory.contact(self.peer)?;
         if !is_local {
-            let is_given_up = io.hosts.given_up.contains(&io.host_of(self.peer));
+            let is_given_up = io.has_given_up_dialling(self.peer);
             if !contact.is_dialable() || is_given_up && self.reason == Reason::FirstUse {
                 return None;
             }

@@ -14,6 +14,7 @@ use crate::group::fault::Fault;
 use crate::group::ids::{GroupId, LinkId, Map, PeerId, Set};
 use crate::group::machine::{Action, Target};
 use crate::group::timer::Timers;
+use crate::group::timer::timeouts::GIVEN_UP;
 use crate::group::wire::{Answer, RouteMessage, Violation};
 use crate::{Error, Result, log};
 
@@ -89,10 +90,10 @@ pub(super) struct HostNotes {
     pub reached_at: Map<u32, IpAddr>,
     /// The ports that ranks have moved to, and were reached at.
     pub moved_ports: Map<u32, u16>,
-    /// The hosts for which the use of a relay has been reported, and those of them that are not
-    /// dialled any more.
+    /// The hosts for which the use of a relay has been reported.
     pub relayed: Set<u32>,
-    pub given_up: Set<u32>,
+    /// Until when some of them are not dialled.
+    given_up: Map<u32, Instant>,
 }
 
 impl Io {
@@ -136,6 +137,15 @@ impl Io {
     /// Logs a step of a join, a dial or a close.
     pub(super) fn trace(&self, step: fmt::Arguments) {
         log::debug!(target: "rankwire", "{}: {step}", self.directory.me().id);
+    }
+
+    /// Leaves the peer's host to the relays for a while, so that no new channel waits for a dial.
+    pub(super) fn give_up_dialling(&mut self, peer: PeerId) {
+        self.hosts.given_up.insert(self.host_of(peer), self.now() + GIVEN_UP);
+    }
+
+    pub(super) fn has_given_up_dialling(&self, peer: PeerId) -> bool {
+        self.hosts.given_up.get(&self.host_of(peer)).is_some_and(|&until| self.now() < until)
     }
 
     pub(super) fn act(&mut self, action: Action) {

@@ -391,8 +391,7 @@ impl Net {
     pub(super) fn note_read_in_place(&mut self, link: LinkId, peer: PeerId, len: usize) {
         self.with_channel(peer, |channel, _| {
             channel.note_read_in_place(link, len);
-            let is_whole = !channel.receiver().decoder.is_mid_frame();
-            channel.ack_if_due(is_whole);
+            channel.ack_if_due();
         });
     }
 
@@ -531,8 +530,7 @@ impl Net {
         {
             return Err(Violation("a table that the job has no use for"));
         }
-        // A sender holds a chunk's memory until it hears that we have it.
-        channel.ack_if_due(matches!(decoded, Some(Decoded::Part { .. })) && open.is_none());
+        channel.ack_if_due();
         Ok(match decoded {
             None => None,
             Some(Decoded::Frame(header, payload)) if header.kind() == Kind::Control => {

@@ -14,7 +14,7 @@ use crate::codec::{Decoder, FrameHeader, Outbox};
 use crate::group::buffer::{BufferId, Buffers, Spans};
 use crate::group::ids::{GroupId, Map};
 use crate::group::limits::CHUNK;
-use crate::group::wire::{Control, Header, Kind, Violation, encode};
+use crate::group::wire::{ChannelMessage, Control, Header, Kind, Violation, encode};
 use crate::memory::Headroom;
 
 /// What is sent on a channel. Small frames queue up, and pass large payloads between two chunks.
@@ -241,6 +241,10 @@ impl Sender {
         self.flow_counts.extend((left > 0).then_some((flow.buffer, left)));
         if flow.spans.len() == 0 {
             self.flow_ends.push_back((self.end(), flow.header.group(), flow.buffer));
+            // The flow's memory is held until the peer says that it has it.
+            if self.unacknowledged.is_some() {
+                self.push_control(&ChannelMessage::AckRequest.into());
+            }
         } else if others > 0 {
             self.flows.push_front(flow);
         } else {

@@ -1,4 +1,4 @@
-//! The clock of one request. It runs only while the caller waits for that request.
+//! The clock of one request. docs/groups.md, under "Time", says when each kind's runs.
 
 use std::time::{Duration, Instant};
 

@@ -18,6 +18,9 @@ pub(super) struct Placement {
     index: Map<PeerId, usize>,
     /// The leaders that keep their links to the root, the top first. The root relays between them.
     on_root: Vec<usize>,
+    /// Those that have been told to attach by way of the root. Their check-ins may pass their word
+    /// that they do, on a direct link that has come up since.
+    told_to_relay: Set<usize>,
     /// The addresses that leaders' packets have come from.
     sources: Set<IpAddr>,
 }
@@ -62,8 +65,10 @@ impl Placement {
 
     /// Whether the root goes on relaying for `peer` after the join.
     pub(super) fn is_on_root(&self, peer: PeerId) -> bool {
-        self.on_root.len() > 1
-            && self.index.get(&peer).is_some_and(|index| self.on_root.contains(index))
+        self.index.get(&peer).is_some_and(|index| match *index {
+            TOP => !self.told_to_relay.is_empty(),
+            index => self.told_to_relay.contains(&index),
+        })
     }
 
     /// Places a leader whose packets come from `source`. Also returns that address, if the leader
@@ -143,6 +148,7 @@ impl Placement {
     pub(super) fn note_attached(&mut self, peer: PeerId) {
         if let Some(&index) = self.index.get(&peer) {
             self.leaders[index].has_attached = true;
+            self.told_to_relay.remove(&index);
             self.on_root.retain(|&other| other != index || index == TOP);
         }
     }
@@ -152,6 +158,7 @@ impl Placement {
     }
 
     fn relay(&mut self, index: usize) -> Place {
+        self.told_to_relay.insert(index);
         let earlier = self.leaders[index].parent;
         self.leaders[earlier].children -= 1;
         let has_room = |&it: &usize| it < index && self.leaders[it].children < FAN_OUT;
@@ -197,9 +204,9 @@ mod tests {
         assert_eq!(places, [Place::Top, Place::Under(contact(0))]);
         assert_eq!(placement.reassign(contact(1).id), Some(Place::AskTop));
         assert_eq!(placement.reassign(contact(1).id), Some(Place::RelayedUnder(contact(0))));
-        assert!(!placement.is_on_root(contact(0).id));
-        placement.note_relaying(contact(1).id);
         assert!(placement.is_on_root(contact(0).id) && placement.is_on_root(contact(1).id));
+        placement.note_attached(contact(1).id);
+        assert!(!placement.is_on_root(contact(0).id));
     }
 
     #[test]

@@ -34,8 +34,10 @@ pub const QUICK_DIAL_CHECK: Duration = ms(50);
 pub const RESET_BURST: Duration = ms(400);
 /// How long each other way gets before the next is tried: a new port, and then a dial back.
 pub const DETOUR: Duration = ms(300);
-/// How long a dial goes on once a relay carries its channel.
+/// A dial whose channel is relayed ends at this age.
 pub const DIAL_BEHIND_RELAY: Duration = ms(5000);
+/// How long its host is then left undialled.
+pub const GIVEN_UP: Duration = ms(60_000);
 /// A peer that has taken the connection and says nothing is taken for slow this long, or for a
 /// third of the timeout.
 pub const SLOW_PEER: Duration = ms(5000);
