@@ -158,7 +158,7 @@ fn one_or_two_faults_at_random_moments() {
         (Cause::SizeMismatch, &[join]),
         (Cause::SettingsMismatch, &[join]),
         (Cause::CallMismatch, &[call]),
-        (Cause::LinkLost, &[dial]),
+        (Cause::LinkLost, &[join, call]),
         (Cause::NoAnswer, &[dial]),
     ];
     for (cause, phases) in expected {
@@ -206,7 +206,7 @@ fn rare_races() {
 /// rank 0 loses the root; and a reset meets an outage.
 #[test]
 fn rare_races_in_the_join() {
-    assert_true_causes(&[1_004_411, 1_018_986, 1_008_875, 1_014_711]);
+    assert_true_causes(&[1_004_411, 1_018_986, 1_008_875, 1_014_711, 1_021_546]);
 }
 
 #[test]
@@ -258,8 +258,9 @@ fn a_second_claimant_that_nobody_noticed_is_told_that_it_may_be_one() {
         let run = Trial::new(seed).run();
         let left_out = run.endings.iter().find(|ending| ending.joined_at.is_none()).unwrap();
         let error = left_out.error.as_ref().unwrap();
-        // With some seeds the job does not fill up, and then nobody is left out.
-        if run.endings.iter().any(|ending| ending.joined_at.is_some()) {
+        // With some seeds the two claimants never meet, and each tops a join of its own. With others
+        // they meet in time to be named.
+        if !matches!(error.cause, Cause::MissingRanks | Cause::DuplicateRank) {
             assert!(error.to_string().contains("another process as"), "{error}");
             told += 1;
         }
@@ -330,6 +331,16 @@ fn a_host_that_drops_off_is_a_lost_link_on_both_sides() {
             assert!((8 * SECOND..10 * SECOND).contains(&ending.finished_at.unwrap()), "{run}");
         }
     }
+}
+
+#[test]
+fn a_stopped_rank_whose_link_is_reset_is_still_only_stalled() {
+    let scenario = Scenario::calm(0..2)
+        .with_fault(50 * MS, Fault::Stop(1, None))
+        .with_fault(60 * MS, Fault::Reset(0));
+    let run = scenario.run(keep_calling);
+    assert_all_fail(&run, Cause::PeerStalled, "1", 22 * SECOND);
+    assert!(run.endings[0].finished_at > Some(20 * SECOND), "{run}");
 }
 
 #[test]

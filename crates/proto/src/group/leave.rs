@@ -1,12 +1,10 @@
 //! Leaving the job, in a way that harms no call that this rank took part in.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::calls::Calls;
 use super::context::Context;
 use super::delivery::{Unclaimed, explain_refusal};
-use super::directory::Members;
 use super::fault::CallFault;
 use super::ids::{GroupId, PeerId, RequestId};
 use super::machine::Action;
@@ -24,8 +22,8 @@ pub(super) struct Leave {
     until: Option<Instant>,
     /// A group has failed, so peers may be dead or stopped, and get little time.
     is_hurried: bool,
-    /// The members of the last group, if that was healthy.
-    healthy: Option<Arc<Members>>,
+    /// A group was still healthy, so every peer must get our goodbye.
+    was_healthy: bool,
     /// The timeout or the cancel that has cut the leave short.
     cut_short_by: Option<Error>,
     failure: Option<Error>,
@@ -58,11 +56,7 @@ impl Leave {
         let has_failed = cx.groups().has_any_failed();
         let held: Vec<GroupId> =
             cx.groups().iter().filter(|(_, it)| it.is_held()).map(|(id, _)| id).collect();
-        let healthy = held
-            .iter()
-            .filter_map(|&id| cx.groups().usable(id).ok())
-            .max_by_key(|it| it.size())
-            .cloned();
+        let was_healthy = held.iter().any(|&id| cx.groups().usable(id).is_ok());
         for id in held {
             while cx.groups().get(id).is_some_and(|group| group.is_held()) {
                 // The leave waits for them all, under one deadline.
@@ -84,7 +78,7 @@ impl Leave {
             is_hurried: has_failed
                 && calls.outgoing().is_empty()
                 && !calls.deliveries().any_healthy(),
-            healthy,
+            was_healthy,
             cut_short_by: None,
             failure: None,
             has_pending_callers,
@@ -112,9 +106,9 @@ impl Leave {
     }
 
     /// A channel that had our goodbye on it has lost its route.
-    pub(super) fn handle_loss(&mut self, cx: &mut Context, rank: u32, error: &Error) {
+    pub(super) fn handle_loss(&self, cx: &mut Context, rank: u32, error: &Error) {
         if error.cause != Cause::PeerExited {
-            self.note_undelivered(cx, rank, error);
+            warn_of_lost_goodbye(cx, rank, error);
         }
     }
 
@@ -191,7 +185,7 @@ impl Leave {
             }
             (Step::LastWords, Some(why)) if why.cause != Cause::Cancelled => {
                 for peer in self.unheard(cx, calls) {
-                    self.note_undelivered(
+                    warn_of_lost_goodbye(
                         cx,
                         peer.rank,
                         &cx.net().trouble(peer).unwrap_or(why.clone()),
@@ -243,23 +237,12 @@ impl Leave {
             let is_direct =
                 cx.directory().holds(peer) && !channel.is_local() && channel.relay().is_none();
             is_direct
-                && if self.healthy.is_some() {
+                && if self.was_healthy {
                     !channel.has_delivered_all()
                 } else {
                     calls.is_leave_on_its_way(cx, peer.rank)
                 }
         })
-    }
-
-    /// That is an error only for a member of a healthy last group, as a shrink may have left it behind.
-    fn note_undelivered(&mut self, cx: &mut Context, rank: u32, why: &Error) {
-        let error = cx.error(CallFault::NotDelivered { why, ranks: &[rank].into_iter().collect() });
-        match &self.healthy {
-            Some(members) if members.rank_of(rank).is_some() => {
-                _ = self.failure.get_or_insert(error)
-            }
-            _ => cx.net_mut().act(Action::Warn(error)),
-        }
     }
 
     fn wait_until(&mut self, cx: &mut Context, time: Instant) {
@@ -278,6 +261,12 @@ fn peers(cx: &Context, wanted: impl Fn(PeerId, Peer) -> bool) -> Vec<PeerId> {
         .filter(|&(peer, channel)| wanted(peer, channel))
         .map(|(peer, _)| peer)
         .collect()
+}
+
+/// The groups' own bytes have been seen to by now, so this fails no close.
+fn warn_of_lost_goodbye(cx: &mut Context, rank: u32, why: &Error) {
+    let error = cx.error(CallFault::NotDelivered { why, ranks: &[rank].into_iter().collect() });
+    cx.net_mut().act(Action::Warn(error));
 }
 
 /// Whether the join has failed because this rank had no descriptor for its callers.

@@ -543,7 +543,7 @@ impl Channel {
         if let (Route::None, Some(dial)) = (&self.route, &self.dial)
             && dial.reason() != Reason::FirstUse
             && waited.min(dial.age(io)) >= io.patience.link_timeout
-            && let Some(trouble) = dial.trouble(io)
+            && let Some(trouble) = dial.trouble(io).filter(|it| it.cause != Cause::PeerStalled)
         {
             self.lose(io, trouble);
         }

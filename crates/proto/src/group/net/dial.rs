@@ -267,6 +267,14 @@ impl Dial {
         match self.reason {
             Reason::FirstUse | Reason::Silent => dial,
             Reason::RelayLost => dial.with_note("the rank that relayed between the two has gone"),
+            // The path works, and the peer is stopped.
+            Reason::Broken(_) if dial.cause == Cause::PeerStalled => dial,
+            // The wait that asks has ended just before the verdict was due.
+            Reason::Broken(Break { ending: ending @ Ending::Closed, was_unheard, .. })
+                if self.status() == Status::Refused =>
+            {
+                io.error(PathFault::Exited { peer: self.peer, ending, was_unheard })
+            }
             Reason::Broken(Break { ending, .. }) => {
                 io.error(PathFault::NotResumed { peer: self.peer, ending, dial: Some(dial) })
             }

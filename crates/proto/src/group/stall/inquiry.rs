@@ -241,12 +241,16 @@ impl Inquiries {
                     }
                     let (call, waited) =
                         (&cx.describe(id), cx.requests().clock(id).waited(cx.now()));
-                    let stall = cx.error(CallFault::Stalled {
+                    let mut stall = cx.error(CallFault::Stalled {
                         call,
                         waited,
                         awaited: &calls.awaited(cx, id),
                         blame,
                     });
+                    // The ranks that we asked may have gone over an earlier failure, as we asked.
+                    if stall.ranks.is_empty() {
+                        stall = cx.first_cause(cx.requests().group(id), stall);
+                    }
                     if is_final {
                         self.note_block(&stall, cx.now());
                         cx.raise(Event::TimedOut { request: id, serial, error: stall });
