@@ -394,6 +394,8 @@ mod tests {
                 let mut fresh = &arrived[receiver.accept(offset, arrived.len()).unwrap()..];
                 while let Some(decoded) = receiver.decoder.decode(&mut fresh).unwrap() {
                     match decoded {
+                        // The flow's request for an acknowledgement.
+                        Decoded::Frame(header, _) if header.kind() == Kind::Control => {}
                         Decoded::Frame(_, payload) => numbers.push(payload[0]),
                         Decoded::Part { bytes, .. } => chunks.extend(bytes),
                         Decoded::NoRoom(_) => panic!("there is room"),
