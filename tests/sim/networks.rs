@@ -92,3 +92,20 @@ fn a_relay_that_leaves_or_dies_gives_the_right_bytes_or_a_true_cause() {
     println!("runs with each verdict: {runs_with:?}");
     assert!(untrue.is_empty(), "these seeds end with an untrue cause: {untrue:?}");
 }
+
+/// An expected failure. A burst of resets swallows the reply to a leader's new dial, and the root
+/// gives the leader up before its kernel has noticed.
+#[test]
+fn a_reset_in_the_handshake_of_a_new_dial_can_still_lose_the_root() {
+    let run = Trial::with_resets(114_745).run();
+    assert_eq!(run.endings[0].error.as_ref().map(|error| error.cause), Some(Cause::LinkLost));
+}
+
+/// Expected failures: after a rank has left or died, these name one that is healthy, or none.
+#[test]
+fn the_loss_of_a_relay_can_still_give_an_untrue_cause() {
+    for seed in [106_855, 121_183, 131_124, 138_570, 147_149, 180_485] {
+        let trial = Trial::with_lost_relay(seed);
+        assert!(trial.judge(&trial.run()).is_some(), "seed {seed} is mended, or has shifted");
+    }
+}
