@@ -523,11 +523,13 @@ impl Net {
             (&self.io.directory, self.io.is_joining() && channel.is_in_tree());
         let decoder = &mut channel.receiver().decoder;
         let decoded = decoder.decode(&mut input.bytes)?;
-        let open = decoder.open_frame().map(|(header, _)| header);
+        let header = match &decoded {
+            Some(Decoded::Frame(header, _)) => Some(*header),
+            _ => decoder.open_frame().map(|(header, _)| header),
+        };
         // It is refused at its header, before anything is held for it.
         let longest = if awaits_table { Table::max_len(directory.nranks()) } else { 0 };
-        if open.is_some_and(|header| header.kind() == Kind::Table && header.payload_len() > longest)
-        {
+        if header.is_some_and(|it| it.kind() == Kind::Table && it.payload_len() > longest) {
             return Err(Violation("a table that the job has no use for"));
         }
         channel.ack_if_due();

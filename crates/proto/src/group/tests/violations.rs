@@ -78,6 +78,14 @@ fn a_table_that_no_job_of_this_size_has_is_refused_at_its_header() {
 }
 
 #[test]
+fn a_table_from_below_is_refused_though_it_comes_in_one_read() {
+    let [mut leader, _] = pair();
+    let header = Header::new(Kind::Table, GroupId::WORLD, 0).with_len(1);
+    leader.handle_bytes(LinkId(0), &[header.as_bytes(), &[0]].concat(), None);
+    assert_eq!(leader.failure(GroupId::WORLD).unwrap().cause, Cause::NotAPeer);
+}
+
+#[test]
 fn a_peers_error_names_only_ranks_of_the_job() {
     let mut node = joined();
     let error = Error::new(Cause::Aborted, "all").with_ranks(vec![(1, u32::MAX)].into());
