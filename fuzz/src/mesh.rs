@@ -31,7 +31,7 @@ pub(crate) struct Mesh {
     /// The two ends of a connection differ in the lowest bit.
     pub sockets: Vec<Socket>,
     pub now: Instant,
-    /// A digest of all that the state machines have written.
+    /// A digest of what the state machines have written within hosts.
     pub written: DefaultHasher,
     root: Root,
     hosts: Vec<u8>,
@@ -218,8 +218,11 @@ impl Mesh {
             slices.iter().for_each(|slice| bytes.extend_from_slice(slice));
             slices.iter().map(|slice| slice.len()).sum()
         });
-        self.written.write(&bytes[..bytes.len().min(256)]);
-        self.written.write_usize(bytes.len());
+        // On TCP, an acknowledgement counts all of a read, and so depends on where reads are cut.
+        if !self.is_tcp(id) {
+            self.written.write(&bytes[..bytes.len().min(256)]);
+            self.written.write_usize(bytes.len());
+        }
         if !self.sockets[id].was_reset {
             self.sockets[id ^ 1].inbox.append(&mut bytes);
         }

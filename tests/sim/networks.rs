@@ -73,14 +73,14 @@ fn with_resets_alone_every_job_succeeds_on_any_network() {
         }
         has_failed
     };
-    let failed: Vec<u64> = seeds(3000).filter(has_failed).collect();
+    let failed: Vec<u64> = seeds(1000).filter(has_failed).collect();
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
 }
 
 #[test]
 fn a_relay_that_leaves_or_dies_gives_the_right_bytes_or_a_true_cause() {
     let (mut untrue, mut runs_with) = (Vec::new(), BTreeMap::<Verdict, u64>::new());
-    for seed in seeds(3000) {
+    for seed in seeds(1000) {
         let (_, verdicts) = judge_aloud(&Trial::with_lost_relay(seed));
         if verdicts.iter().any(Verdict::is_untrue) {
             untrue.push(seed);

@@ -351,7 +351,8 @@ impl Channel {
         id: LinkId,
         mut bytes: &'a [u8],
     ) -> Result<&'a [u8], Violation> {
-        let Some(link) = self.link_mut(id) else { return Ok(&[]) };
+        let is_closed = self.is_closed();
+        let Some(link) = self.link_mut(id).filter(|_| !is_closed) else { return Ok(&[]) };
         let acknowledged = link.read_preamble(&mut bytes);
         let offset = link.offset();
         link.note_read(bytes.len());
@@ -361,7 +362,7 @@ impl Channel {
         let Some(offset) = offset else { return Ok(&[]) };
         let repeated = self.receiver.accept(offset, bytes.len());
         let repeated = repeated.ok_or(Violation("bytes past a gap in its stream"))?;
-        Ok(if self.is_closed() { &[] } else { &bytes[repeated..] })
+        Ok(&bytes[repeated..])
     }
 
     /// Whether the next byte on this link is the next of the channel.

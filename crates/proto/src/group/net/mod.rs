@@ -331,7 +331,9 @@ impl Net {
             Some(Owner::Channel(peer)) => {
                 match self.router.touch(peer).map(|it| it.read(&mut self.io, link, bytes)) {
                     Some(Ok(bytes)) => return Input { peer, bytes, owner },
-                    Some(Err(violation)) => self.router.reject(&mut self.io, peer, link, violation),
+                    Some(Err(violation)) => {
+                        self.io.events.push_back(NetEvent::Violation(peer, violation));
+                    }
                     None => {}
                 }
             }

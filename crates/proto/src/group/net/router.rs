@@ -87,14 +87,6 @@ impl Router {
         }
     }
 
-    /// Drops a link whose bytes make no sense.
-    pub(super) fn reject(&mut self, io: &mut Io, peer: PeerId, link: LinkId, violation: Violation) {
-        match self.get_mut(peer) {
-            Some(channel) if channel.is_closed() => channel.handle_link_end(io, link, None),
-            _ => io.events.push_back(NetEvent::Violation(peer, violation)),
-        }
-    }
-
     pub(super) fn close(&mut self, io: &mut Io, peer: PeerId, why: Option<&Error>) {
         if let Some(channel) = self.open(io, peer, None) {
             channel.close(io, why, false);
