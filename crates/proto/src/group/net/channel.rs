@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use zerocopy::IntoBytes;
@@ -34,6 +34,8 @@ const TUNNEL_SEGMENT: u16 = 1200;
 const DOUBTS_BEFORE_REDIAL: u32 = 2;
 /// After this many, a link that loses only large packets is reset, so that the peer dials instead.
 const DOUBTS_BEFORE_RESET: u32 = 5;
+/// A peer that takes this many links in a quick row, and ends each, will never keep one.
+const MAX_QUICK_BREAKS: u8 = 32;
 /// The kernel takes 1024.
 const MAX_SLICES: usize = 512;
 const FEW_SLICES: usize = 8;
@@ -55,6 +57,8 @@ pub(super) struct Channel {
     segments: Segments,
     /// It is relayed again only once the tree has shown that it leads to the peer.
     has_lost_relay: bool,
+    /// When its link last broke, and how many breaks had come in a quick row before that.
+    last_break: Option<(Instant, u8)>,
     is_queued: bool,
 }
 
@@ -106,6 +110,7 @@ impl Channel {
             checks: Checks::default(),
             segments: None,
             has_lost_relay: false,
+            last_break: None,
             is_queued: false,
         }
     }
@@ -762,6 +767,13 @@ impl Channel {
                 self.segments = self.segments.or(Some(TUNNEL_SEGMENT))
             }
             (_, Ending::Closed) => {}
+        }
+        let recent = self.last_break.filter(|&(at, _)| io.now() - at < QUICK_DIAL_CHECK);
+        let count = recent.map_or(0, |(_, count)| count.saturating_add(1));
+        self.last_break = Some((io.now(), count));
+        if count >= MAX_QUICK_BREAKS {
+            let fault = PathFault::NotResumed { peer: self.peer, ending, dial: None };
+            return self.lose(io, io.error(fault));
         }
         let was_mid_frame = self.receiver.decoder.is_mid_frame();
         let was_unheard = !self.was_heard();
